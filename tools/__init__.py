@@ -1,0 +1,1 @@
+"""Contributor tooling: see README.md in this folder."""
