@@ -2,12 +2,11 @@
 
 import argparse
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
 from tools.tasks.environment import Environment
-from tools.tasks.workspace import ROOT, Package, packages
+from tools.tasks.workspace import ROOT, Package, exit_with, packages, pins
 
 
 def peer_environment(package: Package) -> Environment:
@@ -21,17 +20,17 @@ def peer_environment(package: Package) -> Environment:
     peers = package.group("bench")
     stamp = home / "peers.txt"
     if peers and not (stamp.exists() and stamp.read_text().splitlines() == peers):
-        environment.pip("install", "--quiet", *peers)
+        environment.install(*peers, constraints=[pin for pin in pins() if pin.startswith("torch=")])
         stamp.write_text("\n".join(peers))
     return environment
 
 
-def main() -> int:
+def main(arguments: list[str]) -> int:
     known = packages()
     parser = argparse.ArgumentParser(prog="tools/run bench", description=__doc__)
     parser.add_argument("package", choices=list(known))
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the benchmark")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
     package = known[options.package]
     script = package.path / "benchmarks" / "run.py"
@@ -39,4 +38,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

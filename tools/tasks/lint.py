@@ -1,33 +1,48 @@
-"""`tools/run lint`: ruff on all code, strict mypy on the source."""
+"""`tools/run lint [package]`: ruff on all code, strict mypy on the source, and the workflows."""
 
 import argparse
+import shutil
 import subprocess
 import sys
 
-from tools.tasks.workspace import ROOT, packages
+from tools.tasks.environment import run
+from tools.tasks.workspace import ROOT, exit_with, packages
 
 
-def main() -> int:
+def find_actionlint() -> str | None:
+    """Return actionlint, installing conda-forge's build if micromamba is there to do it."""
+    home = ROOT / ".tools" / "actionlint"
+    found = shutil.which("actionlint") or shutil.which("actionlint", path=home / "bin")
+    if found is None and shutil.which("micromamba"):
+        run(["micromamba", "create", "-y", "-p", home, "-c", "conda-forge", "actionlint"], ROOT)
+        found = shutil.which("actionlint", path=home / "bin")
+    return found
+
+
+def main(arguments: list[str]) -> int:
     known = packages()
     parser = argparse.ArgumentParser(prog="tools/run lint", description=__doc__)
-    parser.add_argument("package", nargs="?", choices=list(known))
-    name = parser.parse_args().package
+    parser.add_argument("package", nargs="?", choices=list(known), help="default: everything")
+    name = parser.parse_args(arguments).package
 
-    if name:
-        code = [str(known[name].path)]
-        source = [str(known[name].path / "src")]
-    else:
-        code = ["."]
-        source = [str(package.path / "src") for package in known.values()]
+    code = str(known[name].path) if name else "."
+    source = [str(package.path / "src") for package in ([known[name]] if name else known.values())]
+    if not name:
         source += ["tools/run", "tools/tasks", "tools/demo"]
     checks = [
-        ["ruff", "check", *code],
-        ["ruff", "format", "--check", *code],
+        ["ruff", "check", code],
+        ["ruff", "format", "--check", code],
         ["mypy", "--cache-dir", f".mypy_cache/{name or 'all'}", *source],
     ]
-    failed = [subprocess.call([sys.executable, "-m", *check], cwd=ROOT) for check in checks]
+    if not name:
+        checks.append(["zizmor", "--offline", "--quiet", ".github"])
+        if actionlint := find_actionlint():
+            checks.append([actionlint, *map(str, ROOT.glob(".github/workflows/*.yml"))])
+        else:
+            print("Left out actionlint: put it or micromamba on the PATH.", file=sys.stderr)
+    failed = [subprocess.call(check, cwd=ROOT) for check in checks]
     return int(any(failed))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

@@ -1,11 +1,33 @@
 """Where the packages are, and what they declare."""
 
+import platform
+import re
+import sys
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 ROOT = Path(__file__).resolve().parents[2]
+# The platforms for which NVIDIA publishes tensorrt-rtx.
+HAS_TENSORRT = (sys.platform, platform.machine()) in {("linux", "x86_64"), ("win32", "AMD64")}
+NO_TENSORRT = f"TensorRT has no build for {platform.system()} on {platform.machine()}"
+
+
+class TaskError(Exception):
+    """A command cannot go on. The message gives the cause and the remedy."""
+
+
+def exit_with(main: Callable[[list[str]], int]) -> NoReturn:
+    """Run a command, turning a `TaskError` into its message and exit code 2."""
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except TaskError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 @dataclass(frozen=True)
@@ -13,6 +35,10 @@ class Package:
     """One folder under `packages/`."""
 
     path: Path
+
+    @property
+    def root(self) -> Path:
+        return self.path.parent.parent
 
     @property
     def name(self) -> str:
@@ -24,18 +50,56 @@ class Package:
 
     @property
     def pyproject(self) -> dict[str, Any]:
-        return read_toml(self.path / "pyproject.toml")
+        return tomllib.loads(read_text(self.path / "pyproject.toml"))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """This package's entry under `[tool.trainyard]` in the root `pyproject.toml`."""
+        entries = _root_tools(self.root).get("trainyard", {})
+        if self.name not in entries:
+            raise TaskError(f"{self.name} has no entry under [tool.trainyard] in pyproject.toml.")
+        return dict(entries[self.name])
+
+    @property
+    def runs_here(self) -> bool:
+        return HAS_TENSORRT or not self.settings.get("tensorrt", False)
+
+    @property
+    def version_file(self) -> Path:
+        return self.path / str(self.pyproject["tool"]["hatch"]["version"]["path"])
+
+    @property
+    def version(self) -> str:
+        found = re.search(r'^__version__ = "(.+)"', read_text(self.version_file), re.MULTILINE)
+        if found is None:
+            raise TaskError(f'{self.version_file} needs a line like __version__ = "1.2.3".')
+        return found[1]
+
+    @property
+    def commands(self) -> list[str]:
+        return list(self.pyproject["project"].get("scripts", {}))
 
     def group(self, name: str) -> list[str]:
         """Return the requirements of a dependency group, such as `test` or `bench`."""
         return list(self.pyproject.get("dependency-groups", {}).get(name, []))
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+def read_text(path: Path) -> str:
+    """Read a file that a person edits, with or without a BOM or CRLF."""
+    return path.read_text(encoding="utf-8-sig")
 
 
 def packages(root: Path = ROOT) -> dict[str, Package]:
     """Return the packages of a repository by name."""
     found = sorted(root.glob("packages/*/pyproject.toml"))
     return {path.parent.name: Package(path.parent) for path in found}
+
+
+def pins(root: Path = ROOT) -> list[str]:
+    """Return the exact versions that the development environment uses."""
+    default = _root_tools(root).get("hatch", {}).get("envs", {}).get("default", {})
+    return list(default.get("extra-dependencies", []))
+
+
+def _root_tools(root: Path) -> dict[str, Any]:
+    return dict(tomllib.loads(read_text(root / "pyproject.toml")).get("tool", {}))

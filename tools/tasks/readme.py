@@ -1,0 +1,70 @@
+"""Run the examples in a README, as a reader would type them."""
+
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tools.tasks.environment import run
+from tools.tasks.workspace import Package, TaskError, read_text
+
+_BLOCK = re.compile(
+    r"(?P<skip><!-- not run: [^\n]+ -->\n+)?^```(?P<language>\w*)\n(?P<body>.*?)^```$",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Example:
+    """A Python block, or one call of the package's command."""
+
+    line: int
+    text: str
+    is_command: bool
+
+
+def examples(markdown: str, commands: Collection[str]) -> list[Example]:
+    """Return the examples in order, less blocks that follow `<!-- not run: reason -->`."""
+    found = []
+    for block in _BLOCK.finditer(markdown):
+        line = markdown.count("\n", 0, block.start("body"))
+        if block["skip"]:
+            continue
+        if block["language"] == "python":
+            found.append(Example(line, block["body"], is_command=False))
+        elif block["language"] == "sh":
+            for text in block["body"].replace("\\\n", " ").splitlines():
+                if text.partition(" ")[0] in commands:
+                    found.append(Example(line, text, is_command=True))
+    return found
+
+
+def package_examples(package: Package) -> list[Example]:
+    return examples(read_text(package.path / "README.md"), package.commands)
+
+
+def first_install_extras(package: Package) -> str:
+    """Return the extras, such as `[rtx]`, that the README's first install command asks for."""
+    pattern = rf"pip install \"?\./packages/{re.escape(package.name)}(\[[\w,-]+\])?"
+    found = re.search(pattern, read_text(package.path / "README.md"))
+    if found is None:
+        raise TaskError(f'The README lacks `pip install "./packages/{package.name}"`: add it.')
+    return found[1] or ""
+
+
+def run_examples(
+    chosen: Sequence[Example], python: str, folder: Path, variables: dict[str, str]
+) -> str:
+    """Run examples as one script in `folder` and return what they print."""
+    script = []
+    for example in chosen:
+        script.append(f"# README.md, after line {example.line}")
+        if example.is_command:
+            words = shlex.split(example.text, comments=True)
+            script.append(f"__import__('subprocess').run({words!r}, check=True)")
+        else:
+            script.append(example.text)
+    # A real file, because the packages report source lines and DDP starts the script again.
+    (folder / "readme_example.py").write_text("\n".join(script), encoding="utf-8")
+    return run([python, "readme_example.py"], folder, variables)

@@ -1,0 +1,1 @@
+"""`tools/run release`: each package is versioned, checked and tagged alone."""

@@ -1,0 +1,104 @@
+"""Run pytest once for each suite, side by side, and add up the results."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.etree import ElementTree
+
+from tools.tasks.workspace import Package
+
+NOTHING_SELECTED = 5  # pytest's exit code
+MOST_AT_ONCE = 4  # each process holds a framework or two in memory
+
+
+@dataclass(frozen=True)
+class Suite:
+    """One pytest process. Packages never share one, so none can lean on another's imports."""
+
+    name: str
+    path: Path
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    counts: Counter[str]
+    seconds: float
+    output: str
+
+
+def suites_of(package: Package) -> list[Suite]:
+    """Return a package's suites: one for each backend, since Keras fixes that at import."""
+    tests = package.path / "tests"
+    return [
+        Suite(f"{package.name} on {backend}", tests, {"KERAS_BACKEND": backend})
+        for backend in package.settings.get("keras-backends", [])
+    ] or [Suite(package.name, tests)]
+
+
+def run_suites(suites: Sequence[Suite], pytest: Sequence[str], variables: dict[str, str]) -> int:
+    """Run the command `pytest` on each suite, and return the exit code for them all."""
+    workers = min(os.cpu_count() or 1, MOST_AT_ONCE, len(suites))
+    if workers > 1:
+        variables = {"OMP_NUM_THREADS": "1", **variables}
+    outcomes = []
+    pool = ThreadPoolExecutor(max(workers, 1))
+    try:
+        jobs = [pool.submit(_run, suite, pytest, variables, workers > 1) for suite in suites]
+        for job in as_completed(jobs):
+            outcome = job.result()
+            print(f"--- {outcome.name}\n{outcome.output}", flush=True)
+            outcomes.append(outcome)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+    total: Counter[str] = Counter()
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.name):
+        print(f"{outcome.name:30} {outcome.seconds:4.0f} s   {_describe(outcome.counts)}")
+        total += outcome.counts
+    print(_describe(total))
+    return int(total["failed"] > 0 or total["passed"] == 0)
+
+
+def _run(suite: Suite, pytest: Sequence[str], variables: dict[str, str], hold: bool) -> Outcome:
+    print(f"Testing {suite.name}", file=sys.stderr, flush=True)
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "report.xml")
+        done = subprocess.run(
+            [*pytest, f"--junitxml={report}", f"--basetemp={scratch}/tmp", str(suite.path)],
+            env={**variables, **suite.variables},
+            stdout=subprocess.PIPE if hold else None,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+        counts = _count(report) if report.exists() else Counter()
+    output = done.stdout or ""
+    if done.returncode not in (0, NOTHING_SELECTED) and not counts["failed"]:
+        counts["failed"] = 1
+        output += f"pytest ended with exit code {done.returncode}\n"
+    return Outcome(suite.name, counts, time.monotonic() - start, output)
+
+
+def _count(report: Path) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for case in ElementTree.parse(report).iter("testcase"):
+        marks = {child.tag for child in case}
+        if marks & {"failure", "error"}:
+            counts["failed"] += 1
+        else:
+            counts["skipped" if "skipped" in marks else "passed"] += 1
+    return counts
+
+
+def _describe(counts: Counter[str]) -> str:
+    return ", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "failed", "skipped"))

@@ -1,0 +1,48 @@
+"""`tools/run test [suite] [pytest options]`: test in the development environment."""
+
+import argparse
+import os
+import subprocess
+import sys
+
+from tools.tasks.browser import ensure_chromium
+from tools.tasks.suites import Suite, run_suites, suites_of
+from tools.tasks.workspace import NO_TENSORRT, ROOT, TaskError, exit_with, packages
+
+SEES_GPU = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+
+
+def main(arguments: list[str]) -> int:
+    known = packages()
+    suites = {"integration": [Suite("integration", ROOT / "tests-integration")]}
+    suites |= {name: suites_of(package) for name, package in known.items()}
+    suites["tools"] = [Suite("tools", ROOT / "tools" / "tests")]
+
+    parser = argparse.ArgumentParser(prog="tools/run test", description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=list(suites), help="default: all")
+    parser.add_argument("--gpu", action="store_true", help="run only the tests that need a GPU")
+    # Only the first word can name a suite: later ones may be values of pytest's options.
+    named = [word for word in arguments[:1] if not word.startswith("-")]
+    rest = arguments[len(named) :]
+    flags = [word for word in rest if word in ("--gpu", "-h", "--help")]
+    options = parser.parse_args(named + flags)
+    pytest = [sys.executable, "-m", "pytest", "--quiet", *(w for w in rest if w not in flags)]
+
+    if options.gpu:
+        if subprocess.call([sys.executable, "-c", SEES_GPU]):
+            raise TaskError("--gpu needs an NVIDIA GPU and a CUDA build of torch; torch sees none.")
+        pytest += ["-m", "gpu"]
+    names = [options.suite] if options.suite else list(suites)
+    left_out = [name for name in names if name in known and not known[name].runs_here]
+    for name in left_out:
+        print(f"Left out {name}: {NO_TENSORRT}.")
+        names.remove(name)
+    if not names:
+        return 0
+    if "integration" in names or any(known[n].settings.get("browser") for n in names if n in known):
+        ensure_chromium(sys.executable)
+    return run_suites([suite for name in names for suite in suites[name]], pytest, dict(os.environ))
+
+
+if __name__ == "__main__":
+    exit_with(main)

@@ -1,0 +1,88 @@
+import pytest
+
+from tools.tasks.release.__main__ import main
+from tools.tasks.release.check import api_baseline, check_alone, check_api
+from tools.tasks.workspace import TaskError, packages
+
+HOME = "packages/yard-one"
+CORE = f"{HOME}/src/yard_one/core.py"
+INIT = f"{HOME}/src/yard_one/__init__.py"
+
+
+def check(repo, capsys):
+    code = main(["check", "yard-one"], repo.root)
+    return code, capsys.readouterr().out
+
+
+def test_a_sound_package_passes_and_its_files_are_kept(repo, capsys):
+    repo.git("tag", "yard-one-v0.9.2")
+    repo.commit()
+    repo.write("dist/yard-one/stale.whl", "")
+
+    code, output = check(repo, capsys)
+
+    assert code == 0, output
+    assert "keeps the public API of yard-one-v0.9.2" in output
+    assert "installs from a git URL" in output
+    assert sorted(path.name for path in (repo.root / "dist" / "yard-one").iterdir()) == [
+        "yard_one-0.9.3-py3-none-any.whl",
+        "yard_one-0.9.3.tar.gz",
+    ]
+
+
+def test_an_incomplete_wheel_fails_with_every_fault(repo, capsys):
+    (repo.root / HOME / "src/yard_one/py.typed").unlink()
+    repo.write(f"{HOME}/LICENSE", "Other terms")
+    exclude = '[tool.hatch.build.targets.sdist]\nexclude = ["core.py"]\n\n[tool.hatch.version]'
+    repo.replace(f"{HOME}/pyproject.toml", "[tool.hatch.version]", exclude)
+
+    code, output = check(repo, capsys)
+
+    assert code == 1
+    for fault in ("yard_one/py.typed", "yard_one/core.py", "LICENSE"):
+        assert fault in output
+    assert not (repo.root / "dist").exists()
+
+
+def test_a_dependency_that_only_the_workspace_has_fails(repo, capsys):
+    repo.replace(CORE, "import sys", "import sys, pytest")
+    code, output = check(repo, capsys)
+    assert code == 1
+    assert "No module named 'pytest'" in output
+
+
+@pytest.mark.parametrize("stowaway", ["torch", "tensorflow-cpu", "yard-one-viz"])
+def test_a_foreign_framework_or_a_sibling_fails(repo, stowaway):
+    package = packages(repo.root)["yard-one"]
+    assert "installs alone" in check_alone(package, {"yard-one", "numpy"})
+    with pytest.raises(TaskError, match=f"also installs {stowaway}"):
+        check_alone(package, {"yard-one", "numpy", stowaway})
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new"),
+    [
+        (CORE, "times=2", "times=3"),
+        (CORE, "double(number,", "double(value,"),
+        (INIT, "from .core import double", ""),
+    ],
+)
+def test_a_break_is_found_before_and_after_its_release_is_tagged(repo, path, old, new):
+    package = packages(repo.root)["yard-one"]
+    repo.git("tag", "yard-one-v0.9.3")
+    repo.replace(path, old, new)
+    assert api_baseline(package) == "yard-one-v0.9.3"
+    repo.commit()
+    repo.git("tag", "yard-one-v1.0.0")
+
+    with pytest.raises(TaskError, match=r"(?s)yard-one-v0\.9\.3 would break.*double"):
+        check_api(package, api_baseline(package))
+
+
+def test_additions_and_private_changes_are_no_break(repo):
+    repo.replace(INIT, '["double"]', '["double", "__version__"]')
+    repo.commit()
+    repo.replace(CORE, "times=2", "times=2, offset=0")
+    repo.replace(CORE, "private_helper", "renamed")
+    repo.replace(INIT, "0.9.3", "0.9.4")
+    assert check_api(packages(repo.root)["yard-one"], "HEAD") == "keeps the public API of HEAD"

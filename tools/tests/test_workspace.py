@@ -1,0 +1,55 @@
+"""What the packages declare agrees with the workspace and the workflows."""
+
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+from packaging.requirements import Requirement
+
+from tools.tasks import alone
+from tools.tasks.workspace import ROOT, TaskError, packages
+
+PACKAGES = packages()
+
+
+@pytest.mark.parametrize("package", PACKAGES.values(), ids=list(PACKAGES))
+def test_the_workspace_satisfies_each_package(package):
+    if not package.runs_here:
+        pytest.skip("TensorRT has no build for this platform")
+    needs = package.pyproject["project"]["dependencies"] + package.group("test")
+    needs += [need for extra in alone.tested_extras(package).values() for need in extra]
+    for need in map(Requirement, needs):
+        if need.marker is None or need.marker.evaluate():
+            assert version(need.name) in need.specifier, need
+
+
+@pytest.mark.parametrize("package", PACKAGES.values(), ids=list(PACKAGES))
+def test_no_package_imports_another(package):
+    others = "|".join(other.import_name for other in PACKAGES.values() if other != package)
+    pattern = re.compile(rf"^\s*(from|import) ({others}|tools)\b", re.MULTILINE)
+    files = list(package.path.rglob("*.py"))
+    assert files
+    assert [path for path in files if pattern.search(path.read_text(encoding="utf-8"))] == []
+
+
+def test_the_weekly_run_names_every_package():
+    assert f"[{', '.join(PACKAGES)}]" in (ROOT / ".github/workflows/weekly.yml").read_text()
+
+
+def test_lowest_versions_are_the_declared_bounds(repo):
+    declared = 'dependencies = ["a>=1.2,<2"]\noptional-dependencies.x = ["b>=3; os_name==\'nt\'"]'
+    repo.replace("packages/yard-one/pyproject.toml", "dependencies = []", declared)
+    package = packages(repo.root)["yard-one"]
+    assert alone.lowest_versions(package) == ["a==1.2", 'b==3; os_name == "nt"']
+
+    repo.replace("packages/yard-one/pyproject.toml", "a>=1.2,<2", "a")
+    with pytest.raises(TaskError, match="no lower bound for a"):
+        alone.lowest_versions(package)
+
+
+def test_an_unknown_command_shows_the_usage():
+    done = subprocess.run([sys.executable, ROOT / "tools/run", "x"], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "usage: tools/run" in done.stderr
