@@ -1,3 +1,37 @@
 """Activations and gradients from inside Keras's compiled training step."""
 
+from outfeed_layers._callback import OutfeedCallback
+from outfeed_layers._errors import OutfeedError, OutfeedWarning, QueueFullError
+from outfeed_layers._layers import MaybeOutfeed, Outfeed
+from outfeed_layers._non_finite import NonFinite
+from outfeed_layers._optimizer import OutfeedOptimizer
+from outfeed_layers._options import OutfeedMode
+from outfeed_layers._queues import MaybeOutfeedQueue, OutfeedQueue
+from outfeed_layers._record import Record
+from outfeed_layers._sinks.base import Sink
+from outfeed_layers._sinks.npz import NpzSink, read_npz
+from outfeed_layers._sinks.tensorboard import TensorBoardSink
+from outfeed_layers._statistics import Statistics
+from outfeed_layers._tap import tap
+
+__all__ = [
+    "MaybeOutfeed",
+    "MaybeOutfeedQueue",
+    "NonFinite",
+    "NpzSink",
+    "Outfeed",
+    "OutfeedCallback",
+    "OutfeedError",
+    "OutfeedMode",
+    "OutfeedOptimizer",
+    "OutfeedQueue",
+    "OutfeedWarning",
+    "QueueFullError",
+    "Record",
+    "Sink",
+    "Statistics",
+    "TensorBoardSink",
+    "read_npz",
+    "tap",
+]
 __version__ = "0.0.0"

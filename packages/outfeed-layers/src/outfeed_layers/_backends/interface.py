@@ -1,0 +1,88 @@
+"""What the package needs from a backend."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+
+from numpy.typing import NDArray
+
+from outfeed_layers._options import Phase
+
+if TYPE_CHECKING:
+    from outfeed_layers._parcel import Cargo
+    from outfeed_layers._recorder import Recorder
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+NewRecorder = Callable[[], "Recorder"]
+RecordingFunction = Callable[..., tuple[Any, list["Cargo"]]]
+
+NESTED = (
+    "is computed inside a loop, branch, rematerialised block or nested compiled function (an RNN "
+    "cell, for one), and values cannot leave those. Record the output of the layer around it."
+)
+
+
+def wrong_type(description: object) -> str:
+    return f"is {description}. Only rectangular tensors of real numbers can be recorded."
+
+
+class Tensors(Protocol):
+    """Operations on single tensors."""
+
+    def uncompiled(self, function: Callable[P, R]) -> Callable[P, R]:
+        """Keep a compiler that rewrites Python out of the function."""
+
+    def tracing(self) -> bool:
+        """Whether tensors are placeholders right now."""
+
+    def recomputing(self) -> bool:
+        """Whether a rematerialised block is running again, for the backward pass."""
+
+    def current_scope(self) -> Any:
+        """What `capture` needs to know of the step that is starting."""
+
+    def capture(self, tensor: Any, scope: Any) -> Any:
+        """The tensor's present value, fit to be returned by the step. Raises `Unrecordable`."""
+
+    def differentiable(self, tensor: Any) -> bool:
+        """Whether the tensor is dense and floating-point."""
+
+    def probe(self, tensor: Any, weight: Any, report: Callable[[Any], None]) -> Any:
+        """An identity that hands its gradient to `report`.
+
+        It seems to depend on the trainable `weight`, so that the backward pass reaches it even
+        where no trainable weight comes before it.
+        """
+
+    def zeros_like(self, tensor: Any) -> Any: ...
+
+    def unscale(self, gradient: Any, scale: Any) -> Any:
+        """Divide in at least float32."""
+
+    def sum_over_replicas(self, gradients: list[Any]) -> list[Any]:
+        """Dense gradients as the optimizer sums them."""
+
+    def summarise(self, values: list[Any]) -> tuple[Any, Any]:
+        """The moments and the counts that `Manifest` describes."""
+
+    def nbytes(self, tensor: Any) -> int:
+        """The size, without waiting for the value."""
+
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        """The value on the host, without a copy if it is there already."""
+
+
+class Steps(Protocol):
+    """Keras's step functions, with extra outputs."""
+
+    def build(
+        self, model: Any, phase: Phase, new_recorder: NewRecorder, make_stock: Callable[[], Any]
+    ) -> RecordingFunction:
+        """A function with the arguments of the one from `make_stock`.
+
+        It returns that one's result, and a cargo for each step that ran.
+        """
+
+    def rescue(self, model: Any, phase: Phase, arguments: tuple[Any, ...], result: Any) -> None:
+        """Keep the model usable after an error. `result` is None if the step did not finish."""

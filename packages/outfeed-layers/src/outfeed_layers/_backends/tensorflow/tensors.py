@@ -1,0 +1,91 @@
+"""`interface.Tensors` for TensorFlow."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from outfeed_layers._backends.interface import NESTED, P, R, wrong_type
+from outfeed_layers._backends.tensorflow.probe import probe as probe
+from outfeed_layers._backends.tensorflow.summary import summarise as summarise
+from outfeed_layers._errors import Unrecordable
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    plain: Callable[P, R] = tf.autograph.experimental.do_not_convert(function)
+    return plain
+
+
+def tracing() -> bool:
+    return not tf.executing_eagerly()
+
+
+def recomputing() -> bool:
+    return False  # `capture` refuses rematerialised blocks in both passes.
+
+
+def current_scope() -> Any:
+    return tf.compat.v1.get_default_graph() if tracing() else None
+
+
+def capture(tensor: Any, scope: Any) -> Any:
+    if current_scope() is not scope or _rematerialising():
+        raise Unrecordable(NESTED)
+    if isinstance(tensor, tf.RaggedTensor):
+        raise Unrecordable(wrong_type("ragged"))
+    tensor = _dense(tensor)
+    if not (tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool):
+        raise Unrecordable(wrong_type(f"of type {tensor.dtype.name}"))
+    return tensor
+
+
+def differentiable(tensor: Any) -> bool:
+    return isinstance(tensor, tf.Tensor) and bool(tensor.dtype.is_floating)
+
+
+def zeros_like(tensor: Any) -> Any:
+    return tf.zeros_like(tensor)
+
+
+def unscale(gradient: Any, scale: Any) -> Any:
+    dtype = tf.float64 if gradient.dtype == tf.float64 else tf.float32
+    return tf.cast(gradient, dtype) / tf.cast(scale, dtype)
+
+
+def sum_over_replicas(gradients: list[Any]) -> list[Any]:
+    gradients = [_dense(gradient) for gradient in gradients]
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return gradients
+    return list(context.all_reduce(tf.distribute.ReduceOp.SUM, gradients))
+
+
+def nbytes(tensor: Any) -> int:
+    if isinstance(tensor, np.ndarray):
+        return tensor.nbytes
+    return int(math.prod(tensor.shape) * tensor.dtype.size)
+
+
+def to_numpy(tensor: Any) -> NDArray[Any]:
+    return np.asarray(tensor)
+
+
+def _dense(tensor: Any) -> Any:
+    if isinstance(tensor, tf.SparseTensor):
+        return tf.sparse.to_dense(tf.sparse.reorder(tensor))
+    return tf.convert_to_tensor(tensor.value if isinstance(tensor, keras.Variable) else tensor)
+
+
+def _rematerialising() -> bool:
+    """`tf.recompute_grad` runs its function twice in the step's own graph, and leaves no mark."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_qualname.startswith("recompute_grad."):
+            return True
+        frame = frame.f_back
+    return False

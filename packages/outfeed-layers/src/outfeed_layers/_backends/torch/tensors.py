@@ -1,0 +1,90 @@
+"""`interface.Tensors` for PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from outfeed_layers._backends.interface import P, R, wrong_type
+from outfeed_layers._backends.torch.summary import summarise as summarise
+from outfeed_layers._errors import Unrecordable
+from outfeed_layers._internals import keras_layers, torch_autograd
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    plain: Callable[P, R] = torch.compiler.disable(function)
+    return plain
+
+
+def tracing() -> bool:
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
+def recomputing() -> bool:
+    return torch_autograd.in_backward_pass()
+
+
+def current_scope() -> None:
+    return None
+
+
+def capture(tensor: Any, scope: None) -> Any:
+    if not isinstance(tensor, torch.Tensor):
+        tensor = keras.ops.convert_to_tensor(tensor)
+    if tensor.is_complex():
+        raise Unrecordable(wrong_type(f"of type {tensor.dtype}"))
+    # A copy, since later layers may work in place.
+    return tensor.detach().to_dense() if tensor.is_sparse else tensor.detach().clone()
+
+
+def differentiable(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point())
+
+
+def probe(tensor: Any, weight: Any, report: Callable[[Any], None]) -> Any:
+    # A hook on the tensor itself would be wrong for a layer that returns its input: it would
+    # also see the gradient from that input's other uses.
+    if tensor.requires_grad:
+        stand_in = tensor.clone()
+    else:
+        stand_in = _Anchored.apply(tensor, weight.value)  # type: ignore[no-untyped-call]
+    if stand_in.requires_grad:
+        stand_in.register_hook(report)
+    keras_layers.copy_mask(tensor, stand_in)
+    return stand_in
+
+
+def zeros_like(tensor: Any) -> Any:
+    return torch.zeros_like(tensor)
+
+
+def unscale(gradient: Any, scale: Any) -> Any:
+    return gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
+
+
+def sum_over_replicas(gradients: list[Any]) -> list[Any]:
+    """`DistributedDataParallel` has combined them already."""
+    return gradients
+
+
+def nbytes(tensor: Any) -> int:
+    return int(tensor.nbytes)
+
+
+def to_numpy(tensor: Any) -> NDArray[Any]:
+    if type(tensor) is torch.Tensor and tensor.dtype != torch.bfloat16:
+        return tensor.numpy(force=True)
+    return np.asarray(keras.ops.convert_to_numpy(tensor))
+
+
+class _Anchored(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        return None, None

@@ -1,0 +1,118 @@
+"""Routes an offered value: into the running step, straight to the host, or nowhere."""
+
+import inspect
+from typing import Any
+
+import keras
+import numpy as np
+
+from outfeed_layers._backends import tensors
+from outfeed_layers._channel import Channel
+from outfeed_layers._errors import OutfeedError, Unrecordable
+from outfeed_layers._internals import keras_layers
+from outfeed_layers._names import named_leaves, unused
+from outfeed_layers._parcel import HostParcel, Kind, read_only
+from outfeed_layers._record import Record
+from outfeed_layers._recorder import Recorder, current_recorder
+from outfeed_layers._statistics import Statistics
+
+_EXPORTERS = (
+    "keras.src.export",
+    "tensorflow.lite",
+    "tensorflow.python.saved_model",
+    "tf2onnx",
+    "torch.export",
+    "torch.onnx",
+)
+_UNWRAPPED = (
+    "Values were offered inside a compiled function that outfeed-layers has not wrapped, so they "
+    "were not recorded. In `fit`, `evaluate` or `predict`, add `OutfeedCallback(queue)` to the "
+    "callbacks, which wraps the step. In a `tf.function` or `jax.jit` of your own, return the "
+    "values from it, or move the step into `train_step`."
+)
+
+
+@tensors.uncompiled
+def stage(channel: Channel, name: str, value: Any, kind: Kind = Kind.VALUE) -> None:
+    """Add the tensors in `value` that pass the queue's filters to its next record."""
+    leaves = [leaf for leaf in named_leaves(name, value) if channel.accepts(leaf[0])]
+    if not leaves:
+        return
+    if is_rehearsal() or any(isinstance(leaf, keras.KerasTensor) for _, leaf in leaves):
+        channel.armed = True
+        return
+    recorder = recorder_for(channel)
+    if not (channel in recorder.listening if recorder else reaches_host(channel)):
+        return
+    for name, leaf in leaves:
+        try:
+            if recorder:
+                recorder.add(channel, name, leaf, kind)
+            else:
+                channel.staged[unused(name, channel.staged)] = (kind, _on_host(channel, leaf))
+        except Unrecordable as reason:
+            raise OutfeedError(f"{name!r} {reason}") from None
+
+
+@tensors.uncompiled
+def send(channel: Channel) -> bool:
+    """Enqueue what is staged, and say whether there was anything. A step sends one record."""
+    if is_rehearsal():
+        return False
+    if recorder := recorder_for(channel):
+        recorder.sent.add(channel)
+        return recorder.holds(channel)
+    staged, channel.staged = channel.staged, {}
+    if not staged:
+        return False
+    step, keep = channel.steps["call"], channel.keeps("call")
+    channel.steps["call"] += 1
+    if keep:
+        values = {name: value for name, (_, value) in staged.items()}
+        gradients = [name for name, (kind, _) in staged.items() if kind is not Kind.VALUE]
+        channel.put(HostParcel(Record(values, step=step, phase="call", gradients=gradients)))
+        channel.buffer.report_overflow()
+    return keep
+
+
+def is_rehearsal() -> bool:
+    """Whether this call only infers shapes, or repeats a forward pass for the backward one."""
+    return keras_layers.in_symbolic_scope() or tensors.recomputing()
+
+
+def recorder_for(channel: Channel) -> Recorder | None:
+    recorder = current_recorder()
+    return recorder if recorder is not None and channel in recorder.known else None
+
+
+def reaches_host(channel: Channel) -> bool:
+    """Whether a call outside a wrapped step has values to record. If not, note the reason."""
+    if _exporting():
+        return False
+    if tensors.tracing():
+        channel.missed = _UNWRAPPED
+        channel.warn_once(_UNWRAPPED)
+        return False
+    if keras_layers.in_stateless_scope():  # Keras builds some models this way.
+        channel.missed = "Stateless calls outside `fit`, `evaluate` and `predict` are not recorded."
+        return False
+    return True
+
+
+def _exporting() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(_EXPORTERS):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _on_host(channel: Channel, value: Any) -> Any:
+    if keras.ops.is_tensor(value) or isinstance(value, keras.Variable):
+        array = tensors.to_numpy(tensors.capture(value, tensors.current_scope()))
+    else:
+        array = np.array(value)
+        if not np.can_cast(array.dtype, np.longdouble):
+            raise Unrecordable(f"is {value!r:.60}. Only real numbers can be recorded.")
+    return Statistics.of(array) if channel.options.statistics else read_only(array)

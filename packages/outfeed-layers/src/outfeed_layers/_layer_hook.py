@@ -1,0 +1,82 @@
+"""Stands between a layer and its computation while the layer is tapped."""
+
+from typing import Any, Protocol
+
+from outfeed_layers import _feed, _wiring
+from outfeed_layers._backends import tensors
+from outfeed_layers._channel import Channel
+from outfeed_layers._internals import keras_layers
+from outfeed_layers._recorder import Recorder, current_recorder
+from outfeed_layers._step import deliver
+
+
+class Observer(Protocol):
+    channel: Channel
+
+    def before(self, layer: Any) -> None: ...
+
+    def after(self, layer: Any, outputs: Any, recorder: Recorder) -> Any: ...
+
+
+def hook(layer: Any, observer: Observer) -> None:
+    existing = keras_layers.dispatch_override(layer)
+    if not isinstance(existing, _Hook):
+        existing = _Hook(layer, existing)
+        keras_layers.override_dispatch(layer, existing)
+    if observer not in existing.observers:
+        existing.observers.append(observer)
+
+
+def unhook(layer: Any, observer: Observer) -> None:
+    existing = keras_layers.dispatch_override(layer)
+    if isinstance(existing, _Hook) and observer in existing.observers:
+        existing.observers.remove(observer)
+        if not existing.observers:
+            keras_layers.override_dispatch(layer, existing.replaced)
+
+
+class _Hook(_wiring.Feeder):
+    """One per layer, however many taps are open, so they can end in any order."""
+
+    def __init__(self, layer: Any, replaced: Any) -> None:
+        self.observers: list[Observer] = []
+        self.replaced = replaced
+        self._layer = layer
+        self._compute = keras_layers.dispatch_of(layer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (recorder := self._begin()) is None:
+            return self._end(self._compute(*args, **kwargs))
+        with recorder.active():
+            outputs = self._end(self._compute(*args, **kwargs))
+            cargo = recorder.finish()
+        for parcel in deliver(recorder.known, "call", [cargo]):
+            parcel.fetch()
+        return outputs
+
+    @tensors.uncompiled
+    def _begin(self) -> Recorder | None:
+        """A recorder if this call is the outermost and outside any step, as in `model(x)`."""
+        if _feed.is_rehearsal():
+            return None
+        for observer in self.observers:
+            observer.before(self._layer)
+        if current_recorder() is not None:
+            return None
+        hooks = map(keras_layers.dispatch_override, keras_layers.all_layers(self._layer))
+        channels = {each for hook in hooks if isinstance(hook, _Hook) for each in hook._channels()}
+        known = [channel for channel in channels if _feed.reaches_host(channel)]
+        listening = [channel for channel in known if channel.keeps("call")]
+        return Recorder(self._layer, "call", known, listening) if known else None
+
+    @tensors.uncompiled
+    def _end(self, outputs: Any) -> Any:
+        recorder = current_recorder()
+        if recorder is not None and not _feed.is_rehearsal():
+            for observer in self.observers:
+                if observer.channel in recorder.listening:
+                    outputs = observer.after(self._layer, outputs, recorder)
+        return outputs
+
+    def _channels(self) -> list[Channel]:
+        return [observer.channel for observer in self.observers]

@@ -1,0 +1,175 @@
+"""An optimizer that records the weight gradients on their way to another one."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import keras
+
+from outfeed_layers import _wiring
+from outfeed_layers._channel import Channel
+from outfeed_layers._errors import OutfeedError
+from outfeed_layers._options import check_flag
+from outfeed_layers._queue_config import new_member, queue_from_config, queue_to_config
+from outfeed_layers._queues import OutfeedQueue, check_queue
+from outfeed_layers._weight_gradients import record_weight_gradients
+
+
+@dataclass
+class _Wrapped:
+    """Hides the optimizer from Keras's saving, so a checkpoint is that of the bare optimizer."""
+
+    optimizer: Any
+    queue: OutfeedQueue
+    after_accumulation: bool
+    member: int
+
+
+class OutfeedOptimizer(keras.optimizers.Optimizer, _wiring.Feeder):  # type: ignore[misc]
+    """Trains as `wrapped_optimizer` does, and records each gradient as `<variable path>_grad`.
+
+    The gradients are unscaled, summed over the replicas, and not yet clipped. The wrapper has
+    no state: its attributes and variables are those of the wrapped optimizer.
+
+    Args:
+        wrapped_optimizer: A Keras optimizer, or the name of one.
+        outfeed_queue: Where the gradients go. A `MaybeOutfeedQueue` filters them by name.
+        after_accumulation: With `gradient_accumulation_steps`, record the mean gradient of each
+            weight update, in the step that applies it, instead of every step's own gradient.
+    """
+
+    def __init__(
+        self,
+        wrapped_optimizer: Any,
+        outfeed_queue: OutfeedQueue,
+        *,
+        after_accumulation: bool = False,
+    ) -> None:
+        # The base class is not initialised: it would add an iteration count and a learning rate.
+        check_queue("outfeed_queue", outfeed_queue)
+        optimizer = keras.optimizers.get(wrapped_optimizer)
+        channel = outfeed_queue._channel
+        _check_pairing(optimizer, channel, check_flag("after_accumulation", after_accumulation))
+        wrapped = _Wrapped(optimizer, outfeed_queue, after_accumulation, new_member())
+        object.__setattr__(self, "_wrapped", wrapped)
+        channel.has_optimizer = True
+        channel.armed |= channel.filters != ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_wrapped" or name.startswith("__"):
+            raise AttributeError(name)
+        optimizer = self._wrapped.optimizer
+        return optimizer if name == "wrapped_optimizer" else getattr(optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._wrapped.optimizer, name, value)
+
+    @property
+    def outfeed_queue(self) -> OutfeedQueue:
+        queue: OutfeedQueue = self._wrapped.queue
+        return queue
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None) -> Any:
+        variables = None if trainable_variables is None else list(trainable_variables)
+        if not self._under_loss_scale:
+            self._record(grads, variables, self.loss_scale_factor)
+        return self._wrapped.optimizer.apply(grads, variables)
+
+    def stateless_apply(
+        self, optimizer_variables: Any, grads: Sequence[Any], trainable_variables: Any
+    ) -> Any:
+        if not self._under_loss_scale:
+            with _holding(self.variables, optimizer_variables):
+                self._record(grads, None, self.loss_scale_factor)
+        inner = self._wrapped.optimizer
+        return inner.stateless_apply(optimizer_variables, grads, trainable_variables)
+
+    def get_config(self) -> dict[str, Any]:
+        wrapped = self._wrapped
+        return {
+            "wrapped_optimizer": keras.optimizers.serialize(wrapped.optimizer),
+            "outfeed_queue": queue_to_config(wrapped.queue, wrapped.member),
+            "after_accumulation": wrapped.after_accumulation,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        return cls(
+            keras.optimizers.deserialize(config["wrapped_optimizer"], custom_objects),
+            queue_from_config(config["outfeed_queue"]),
+            after_accumulation=config["after_accumulation"],
+        )
+
+    _under_loss_scale = False
+
+    def _overrides_under(self, outer: Any) -> list[tuple[Any, str, Any]]:
+        """The attributes to set while a step runs under the `LossScaleOptimizer` `outer`.
+
+        That one calls this one inside a conditional, which no tensor can leave, and not at all
+        when a gradient overflows. So the gradients are recorded on their way into it.
+        """
+        outer_apply, outer_stateless_apply = outer.apply, outer.stateless_apply
+
+        def apply(grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+            self._record(grads, trainable_variables, outer.scale_loss(1.0))
+            return outer_apply(grads, trainable_variables)
+
+        def stateless_apply(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+            with _holding(outer.variables, optimizer_variables):
+                self._record(grads, None, outer.scale_loss(1.0))
+            return outer_stateless_apply(optimizer_variables, grads, trainable_variables)
+
+        return [
+            (self, "_under_loss_scale", True),
+            (outer, "apply", apply),
+            (outer, "stateless_apply", stateless_apply),
+        ]
+
+    def _record(self, grads: Sequence[Any], variables: Sequence[Any] | None, scale: Any) -> None:
+        wrapped = self._wrapped
+        record_weight_gradients(
+            wrapped.queue._channel,
+            wrapped.optimizer,
+            grads,
+            variables,
+            scale=scale,
+            accumulated=wrapped.after_accumulation,
+        )
+
+    def _channels(self) -> list[Channel]:
+        return [self.outfeed_queue._channel]
+
+
+def _holding(variables: Sequence[Any], values: Sequence[Any]) -> Any:
+    return keras.StatelessScope(state_mapping=list(zip(variables, values, strict=False)))
+
+
+def _check_pairing(optimizer: Any, channel: Channel, after_accumulation: bool) -> None:
+    if optimizer is None or isinstance(optimizer, OutfeedOptimizer):
+        raise OutfeedError(f"`wrapped_optimizer` must be a plain optimizer, not {optimizer!r}.")
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        raise OutfeedError(
+            "OutfeedOptimizer cannot wrap a LossScaleOptimizer, because `compile` would then scale "
+            "the loss twice. Wrap them the other way round: "
+            "LossScaleOptimizer(OutfeedOptimizer(optimizer, queue))."
+        )
+    steps, every = optimizer.gradient_accumulation_steps or 1, channel.options.every
+    if after_accumulation and math.gcd(steps, every) > 1:
+        raise OutfeedError(
+            f"The queue keeps steps 0, {every}, {2 * every}, ... and the weights are updated in "
+            f"steps {steps - 1}, {2 * steps - 1}, ..., so nothing would be recorded. Choose an "
+            f"`every` that shares no factor with {steps}, such as {every * steps + 1}."
+        )
+
+
+def _forward(name: str) -> None:
+    setattr(OutfeedOptimizer, name, property(lambda self: getattr(self._wrapped.optimizer, name)))
+
+
+# `__getattr__` does not see what the base class defines, and the wrapped class may override it.
+for _name in dir(keras.optimizers.Optimizer):
+    if not _name.startswith("_") and _name not in {*vars(OutfeedOptimizer), "apply_gradients"}:
+        _forward(_name)
+
+keras.saving.register_keras_serializable("outfeed_layers")(OutfeedOptimizer)

@@ -1,0 +1,155 @@
+"""One step's tensors for one queue, from the device to a `Record`."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outfeed_layers._backends import tensors
+from outfeed_layers._channel import Channel
+from outfeed_layers._options import Phase
+from outfeed_layers._record import Record
+from outfeed_layers._statistics import Statistics
+
+# Counted against `max_bytes` for the Python objects around a record and around each value.
+_OVERHEAD = 512
+
+
+class Kind(enum.IntEnum):
+    """What a value is. A record lists its values in this order."""
+
+    VALUE = 0
+    GRADIENT = 1
+    WEIGHT_GRADIENT = 2  # Summed over the replicas on the device, so each has the whole.
+    ACCUMULATED_GRADIENT = 3  # The same, but meaningful only when the weights are updated.
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """What is known while tracing about the tensors that a step returns for one queue.
+
+    Each replica returns one tensor per name or, for statistics, two in all: the moments
+    `[mean, std, min, max]` of every name in a row, and likewise the counts
+    `[zeros, nans, infs, rank, *shape]`. Then come the loss scale and the update flag, if any.
+    """
+
+    channel: Channel
+    names: Sequence[str]
+    kinds: Sequence[Kind]
+    has_loss_scale: bool
+    has_update_flag: bool
+
+    @property
+    def width(self) -> int:
+        values = 2 if self.channel.options.statistics else len(self.names)
+        return values + self.has_loss_scale + self.has_update_flag
+
+    def __lt__(self, other: "Manifest") -> bool:
+        """TensorFlow and JAX sort the keys of a returned dict."""
+        return id(self) < id(other)
+
+
+# One step's extra outputs, replica after replica. Dict keys pass through compilation unchanged,
+# so each trace's tensors come back beside the manifest of that same trace.
+Cargo = dict[Manifest, list[Any]]
+
+
+class Parcel:
+    """Holds the tensors without waiting for them, which keeps the device's dispatch ahead."""
+
+    def __init__(self, manifest: Manifest, parts: list[Any], step: int, phase: Phase) -> None:
+        self._manifest, self._parts, self._step, self._phase = manifest, parts, step, phase
+        self._updated = not manifest.has_update_flag or bool(tensors.to_numpy(parts[-1]))
+        self.arrived = False
+        self.nbytes = sum(map(tensors.nbytes, parts)) + _OVERHEAD * (1 + len(manifest.names))
+
+    @property
+    def empty(self) -> bool:
+        return not self._updated and set(self._manifest.kinds) == {Kind.ACCUMULATED_GRADIENT}
+
+    def fetch(self) -> None:
+        """Move the tensors to the host, which frees the device's memory."""
+        if not self.arrived:
+            self._parts = [tensors.to_numpy(part) for part in self._parts]
+            self.arrived = True
+
+    def open(self) -> Record:
+        self.fetch()
+        manifest, width = self._manifest, self._manifest.width
+        replicas = [self._parts[at : at + width] for at in range(0, len(self._parts), width)]
+        scale = replicas[0][-1 - manifest.has_update_flag] if manifest.has_loss_scale else None
+        if manifest.channel.options.statistics:
+            replicas = [_unpack_statistics(*replica[:2]) for replica in replicas]
+
+        values, gradients = {}, []
+        for index, (name, kind) in enumerate(zip(manifest.names, manifest.kinds, strict=True)):
+            if kind is Kind.ACCUMULATED_GRADIENT and not self._updated:
+                continue
+            sources = replicas[:1] if kind >= Kind.WEIGHT_GRADIENT else replicas
+            values[name] = _join([replica[index] for replica in sources])
+            if kind is not Kind.VALUE:
+                gradients.append(name)
+        return Record(
+            values,
+            step=self._step,
+            phase=self._phase,
+            gradients=gradients,
+            loss_scale=None if scale is None else float(scale),
+        )
+
+
+class HostParcel:
+    """A record that was made on the host, outside any step."""
+
+    arrived = True
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        arrays = sum(getattr(value, "nbytes", 0) for value in record.values())
+        self.nbytes = arrays + _OVERHEAD * (1 + len(record))
+
+    def open(self) -> Record:
+        return self._record
+
+
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """Some backends' arrays cannot be written without a copy, so none can."""
+    array.flags.writeable = False
+    return array
+
+
+def _unpack_statistics(moments: NDArray[Any], counts: NDArray[Any]) -> list[Statistics]:
+    summaries = []
+    numbers, at = counts.tolist(), 0
+    for mean, std, low, high in moments.reshape(-1, 4).tolist():
+        zeros, nans, infs, rank = numbers[at : at + 4]
+        shape = tuple(numbers[at + 4 : at + 4 + rank])
+        at += 4 + rank
+        size = math.prod(shape)
+        if size == nans + infs:
+            mean = std = low = high = math.nan
+        summaries.append(Statistics(shape, size, mean, std, low, high, zeros, nans, infs))
+    return summaries
+
+
+def _join(parts: list[Any]) -> Any:
+    """Join the replicas' parts in batch order. Scalars give one value per replica."""
+    first = parts[0]
+    if not isinstance(first, Statistics):
+        if len(parts) > 1:
+            first = np.concatenate(_without_empty(parts)) if first.ndim else np.stack(parts)
+        return read_only(first)
+    if len(parts) == 1:
+        return first
+    rows = sum(part.shape[0] if part.shape else 1 for part in parts)
+    merged = Statistics.merge(_without_empty(parts))
+    return replace(merged, shape=(rows, *merged.shape[1:]))
+
+
+def _without_empty(parts: list[Any]) -> list[Any]:
+    """A replica that got no data has length 0 on its other unknown axes too."""
+    return [part for part in parts if part.size] or parts

@@ -1,0 +1,145 @@
+"""Collects the tensors of one step while that step is traced or run."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from outfeed_layers._backends import tensors
+from outfeed_layers._channel import Channel
+from outfeed_layers._errors import OutfeedError, Unrecordable
+from outfeed_layers._names import listing, unused
+from outfeed_layers._options import Phase
+from outfeed_layers._parcel import Cargo, Kind, Manifest
+
+# Each replica of a `tf.distribute` strategy has a thread, and so a recorder, of its own.
+_CURRENT: ContextVar["Recorder | None"] = ContextVar("outfeed_recorder", default=None)
+
+
+def current_recorder() -> "Recorder | None":
+    return _CURRENT.get()
+
+
+@dataclass
+class _Entry:
+    kind: Kind
+    tensor: Any
+    scale: Any = None
+
+
+@dataclass
+class _Probe:
+    """A layer's output, waiting for its gradient."""
+
+    channel: Channel
+    name: str
+    output: Any
+    reached: bool = False
+
+
+class Recorder:
+    """Knows the model's queues, and collects for those that are `listening` to this step."""
+
+    def __init__(
+        self, model: Any, phase: Phase, known: Collection[Channel], listening: Collection[Channel]
+    ) -> None:
+        self.phase = phase
+        self.known = known
+        self.listening = listening
+        self.loss_scale: Any = None  # What the loss was last multiplied by.
+        self.dynamic_loss_scale: Any = None
+        self.update_flags: dict[Channel, Any] = {}
+        self.sent: set[Channel] = set()
+        self._model = model
+        self._anchor: Any = None
+        self._entries: dict[Channel, dict[str, _Entry]] = {channel: {} for channel in listening}
+        self._probes: list[_Probe] = []
+        self._scope: Any = None
+
+    @contextmanager
+    def active(self) -> Iterator["Recorder"]:
+        self._scope = tensors.current_scope()
+        token = _CURRENT.set(self)
+        try:
+            yield self
+        finally:
+            _CURRENT.reset(token)
+
+    def add(
+        self, channel: Channel, name: str, tensor: Any, kind: Kind = Kind.VALUE, scale: Any = None
+    ) -> str:
+        """Keep a tensor, and return the name it got. Raises `Unrecordable`."""
+        entries = self._entries[channel]
+        name = unused(name, entries)
+        entries[name] = _Entry(kind, self.capture(tensor), scale)
+        return name
+
+    def holds(self, channel: Channel) -> bool:
+        return bool(self._entries.get(channel))
+
+    def capture(self, tensor: Any) -> Any:
+        """The tensor's value in a form that the step can return. Raises `Unrecordable`."""
+        return tensors.capture(tensor, self._scope)
+
+    def probe(self, channel: Channel, name: str, tensor: Any) -> Any:
+        """A stand-in for the tensor just added as `name`, which records its gradient."""
+        probe = _Probe(channel, name, self._entries[channel][name].tensor)
+        self._probes.append(probe)
+
+        def report(gradient: Any) -> None:
+            probe.reached = True
+            try:
+                self.add(channel, f"{name}_grad", gradient, Kind.GRADIENT, self.loss_scale)
+            except Unrecordable as reason:
+                raise OutfeedError(f"The gradient of {name!r} {reason}") from None
+
+        return tensors.probe(tensor, self._trainable_weight(), report)
+
+    def finish(self) -> Cargo:
+        """The step's extra outputs."""
+        for probe in self._probes:
+            if not probe.reached:  # The loss does not depend on this output.
+                zeros = tensors.zeros_like(probe.output)
+                self.add(probe.channel, f"{probe.name}_grad", zeros, Kind.GRADIENT, self.loss_scale)
+
+        cargo = {}
+        for channel, entries in self._entries.items():
+            for check in channel.checks:
+                check(self.phase)
+            if not entries:
+                continue
+            if channel not in self.sent and not channel.has_optimizer:
+                raise OutfeedError(
+                    f"The step staged {listing(entries)} but never enqueued. Give the last "
+                    "MaybeOutfeed layer `final_outfeed=True`, or call `maybe_enqueue()`."
+                )
+            manifest, outputs = self._pack(channel, entries)
+            cargo[manifest] = outputs
+        return cargo
+
+    def _pack(self, channel: Channel, entries: dict[str, _Entry]) -> tuple[Manifest, list[Any]]:
+        names = sorted(entries, key=lambda name: entries[name].kind)
+        kinds = [entries[name].kind for name in names]
+        outputs = [
+            entry.tensor if entry.scale is None else tensors.unscale(entry.tensor, entry.scale)
+            for entry in map(entries.__getitem__, names)
+        ]
+        if channel.options.statistics:
+            outputs = list(tensors.summarise(outputs))
+
+        scale = None if kinds[-1] is Kind.VALUE else self.dynamic_loss_scale
+        flag = self.update_flags.get(channel)
+        outputs += [extra for extra in (scale, flag) if extra is not None]
+        return Manifest(channel, names, kinds, scale is not None, flag is not None), outputs
+
+    def _trainable_weight(self) -> Any:
+        if self._anchor is None:
+            weights = self._model.trainable_weights
+            if not weights:
+                raise OutfeedError(
+                    f"Model {self._model.name!r} has no trainable weights, so its step computes "
+                    "no gradients. Unfreeze a layer, or tap it with `gradients=False`."
+                )
+            self._anchor = weights[0]
+        return self._anchor

@@ -1,0 +1,39 @@
+"""What a sink is."""
+
+import abc
+from collections.abc import Iterable
+from typing import Self
+
+from outfeed_layers._record import Record
+
+
+class Sink(abc.ABC):
+    """A destination for records. Subclasses define `write`, and the rest if they buffer.
+
+    `OutfeedCallback` calls `flush` after each epoch and `close` after each run. It may write
+    again after `close`, in a later run. As a context manager, a sink closes on exit.
+    """
+
+    @abc.abstractmethod
+    def write(self, record: Record) -> None:
+        """Take one record."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Store what is buffered."""
+
+    def close(self) -> None:
+        """Store what is buffered, and let go of files and threads."""
+        self.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def check_sinks(sinks: Sink | Iterable[Sink]) -> list[Sink]:
+    checked = list(sinks) if isinstance(sinks, Iterable) else [sinks]
+    if not all(isinstance(sink, Sink) for sink in checked):
+        raise TypeError(f"`sinks` must be sinks, as in [NpzSink('records')], not {sinks!r}.")
+    return checked

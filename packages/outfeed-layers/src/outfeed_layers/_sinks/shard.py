@@ -1,0 +1,101 @@
+"""The format of one shard. `docs/formats.md` describes it."""
+
+import dataclasses
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import ml_dtypes
+import numpy as np
+
+from outfeed_layers._errors import OutfeedError
+from outfeed_layers._record import Record
+from outfeed_layers._statistics import Statistics
+
+FORMAT = 1
+_INDEX = "outfeed_index"
+_DAMAGE = (
+    EOFError,
+    KeyError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def write_shard(file: IO[bytes], records: list[Record]) -> None:
+    arrays: dict[str, Any] = {}
+    index = {
+        "format": FORMAT,
+        "records": [
+            {
+                "step": int(record.step),
+                "phase": record.phase,
+                "loss_scale": record.loss_scale,
+                "values": [
+                    {"name": name, "gradient": name in record.gradients, **_encode(value, arrays)}
+                    for name, value in record.items()
+                ],
+            }
+            for record in records
+        ],
+    }
+    arrays[_INDEX] = np.frombuffer(json.dumps(index).encode(), np.uint8)
+    np.savez(file, allow_pickle=False, **arrays)
+
+
+def read_shard(path: Path) -> Iterator[Record]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            if _INDEX not in arrays:
+                raise OutfeedError(f"{path} was not written by `NpzSink`. Try `numpy.load`.")
+            index = json.loads(arrays[_INDEX].tobytes())
+            if index["format"] != FORMAT:
+                raise OutfeedError(
+                    f"{path} is in format {index['format']!r}, and this release reads format "
+                    f"{FORMAT}. Upgrade outfeed-layers."
+                )
+            for entry in index["records"]:
+                yield Record(
+                    {value["name"]: _decode(value, arrays) for value in entry["values"]},
+                    step=entry["step"],
+                    phase=entry["phase"],
+                    gradients=[value["name"] for value in entry["values"] if value["gradient"]],
+                    loss_scale=entry["loss_scale"],
+                )
+    except OutfeedError:
+        raise
+    except _DAMAGE as error:
+        raise OutfeedError(
+            f"{path} is damaged or is not an outfeed shard ({error}). "
+            "Move it away to read the other shards."
+        ) from error
+
+
+def _encode(value: Any, arrays: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(value, Statistics):
+        fields = dataclasses.asdict(value).items()
+        return {"statistics": {k: None if v != v else v for k, v in fields}}  # JSON has no NaN.
+    array, member = np.asarray(value), f"array_{len(arrays)}"
+    # `.npy` has no name for bfloat16 and its kin, so their bits are stored.
+    arrays[member] = array.view(f"u{array.itemsize}") if array.dtype.isbuiltin == 2 else array
+    return {"array": member, "dtype": array.dtype.name}
+
+
+def _decode(entry: dict[str, Any], arrays: Any) -> Any:
+    if "statistics" in entry:
+        fields: dict[str, Any] = {
+            name: math.nan if value is None else value
+            for name, value in entry["statistics"].items()
+        }
+        return Statistics(**{**fields, "shape": tuple(fields["shape"])})
+    array = arrays[entry["array"]]
+    if array.dtype.name != entry["dtype"]:
+        array = array.view(getattr(ml_dtypes, entry["dtype"]))
+    return array
