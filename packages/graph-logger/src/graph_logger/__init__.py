@@ -1,3 +1,52 @@
 """One Lightning callback that shows your real model graph in your tracker."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from graph_logger.comparison import Change, diff
+from graph_logger.errors import GraphFileError, GraphLoggerWarning, RecordingError
+from graph_logger.graph import Call, Edge, Finding, Graph, Module, Node, Output, Parameter
+
+if TYPE_CHECKING:
+    from graph_logger.callback import GraphLogger
+    from graph_logger.recording import Recording, capture, record
+
 __version__ = "0.0.0"
+
+__all__ = [
+    "Call",
+    "Change",
+    "Edge",
+    "Finding",
+    "Graph",
+    "GraphFileError",
+    "GraphLogger",
+    "GraphLoggerWarning",
+    "Module",
+    "Node",
+    "Output",
+    "Parameter",
+    "Recording",
+    "RecordingError",
+    "capture",
+    "diff",
+    "record",
+]
+
+# Reading and drawing a saved graph needs neither PyTorch nor Lightning, so these load on use.
+_LAZY = {
+    "GraphLogger": "callback",
+    "Recording": "recording",
+    "capture": "recording",
+    "record": "recording",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

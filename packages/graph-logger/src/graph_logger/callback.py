@@ -1,0 +1,210 @@
+"""`GraphLogger`: records the first real batch, and hands the graph to every logger."""
+
+import functools
+import logging
+import tempfile
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from graph_logger import trackers
+from graph_logger.errors import GraphLoggerWarning
+from graph_logger.formats.wording import counted
+from graph_logger.graph import Graph
+from graph_logger.lightning_base import Callback
+from graph_logger.recorder.inventory import Inventory
+from graph_logger.recorder.state import generators_kept
+from graph_logger.recorder.watcher import Watcher
+from graph_logger.recording import capture
+from graph_logger.trackers import folder, wandb
+from graph_logger.trackers.bundle import Bundle
+
+_WATCH_CHOICES = (None, "all", "gradients", "parameters")
+_log = logging.getLogger("lightning.pytorch.graph_logger")
+
+
+class GraphLogger(Callback):
+    """Logs the graph of the first real batch of fit, validate, test or predict.
+
+    It logs once for each pair of trainer and model, on rank zero.
+
+    Args:
+        example_input: Record `model(example_input)` instead, in a pass of its own that changes
+            nothing. A tuple is spread as arguments and a mapping as keywords.
+        watch: Also turn on W&B's histograms during training: "all", "gradients" or "parameters".
+        strict: Raise a failure to record or log, where the default is to warn and go on.
+        name: The stem of the files' names, and the key in the trackers.
+
+    Attributes:
+        graph: The recorded graph. None until then, and on other ranks.
+        files: The "html" and "json" files in the log folder: paths, or URLs if it is remote.
+    """
+
+    def __init__(
+        self,
+        example_input: Any = None,
+        *,
+        watch: Literal["all", "gradients", "parameters"] | None = None,
+        strict: bool = False,
+        name: str = "model_graph",
+    ) -> None:
+        if watch not in _WATCH_CHOICES:
+            raise ValueError(f"watch must be one of {_WATCH_CHOICES}, but is {watch!r}.")
+        if not isinstance(name, str) or not name or not set(name).isdisjoint("/\\"):
+            raise ValueError(f"name must be a file name with no folder in it, but is {name!r}.")
+        self.graph: Graph | None = None
+        self.files: dict[str, Path | str] = {}
+        self._example_input = example_input
+        self._watch = watch
+        self._strict = strict
+        self._name = name
+        self._handled: tuple[weakref.ref[Any], weakref.ref[Any]] | None = None
+        self._unwrap: Callable[[], None] | None = None
+        self._unwatch: list[Callable[[], None]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as for a spawned process, leaves behind what belongs to the present run."""
+        return vars(self) | {"_handled": None, "_unwrap": None, "_unwatch": []}
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._before_step(trainer, pl_module, "training_step")
+
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        if trainer.state.fn != "fit":  # Not the sanity check: a fit shows its training step.
+            self._before_step(trainer, pl_module, "validation_step")
+
+    def on_test_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._before_step(trainer, pl_module, "test_step")
+
+    def on_predict_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._before_step(trainer, pl_module, "predict_step")
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._watch is None or not trainer.is_global_zero:
+            return
+        loggers = [lg for lg in trainer.loggers if trackers.tracker_of(lg) == "WandbLogger"]
+        with self._guard(f"turn on watch={self._watch!r}"):
+            if not loggers and not trainer.fast_dev_run:
+                raise ValueError("it needs a WandbLogger on the Trainer")
+            for logger in loggers:
+                every = trainer.log_every_n_steps
+                self._unwatch.append(wandb.watch(logger, pl_module, self._watch, every))
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._clean_up()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._clean_up(raising=True)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._clean_up()
+
+    def _before_step(self, trainer: Any, model: Any, step: str) -> None:
+        if self._handled and self._handled[0]() is trainer and self._handled[1]() is model:
+            return
+        self._clean_up_step()
+        self.graph, self.files = None, {}
+        if self._example_input is not None:
+            self._handled = (weakref.ref(trainer), weakref.ref(model))
+            # Every rank runs the example, since the model may wait for the others in it.
+            with self._guard("record example_input, and records the first batch instead"):
+                graph = self._capture_example(trainer, model)
+                self.graph = graph if trainer.is_global_zero else None
+            if self.graph is not None:
+                self._publish(trainer, self.graph)
+                return
+        if trainer.is_global_zero:
+            with self._guard("record the model"):
+                self._wrap_step(trainer, model, step)
+        else:
+            self._handled = (weakref.ref(trainer), weakref.ref(model))
+
+    def _capture_example(self, trainer: Any, model: Any) -> Graph:
+        example = trainer.precision_plugin.convert_input(self._example_input)
+        example = trainer.strategy.batch_to_device(example)
+        with trainer.precision_plugin.forward_context():
+            if isinstance(example, Mapping):
+                return capture(model, **example)
+            return capture(model, *(example if type(example) is tuple else (example,)))
+
+    def _wrap_step(self, trainer: Any, model: Any, name: str) -> None:
+        """Shadow the step method for one call, which gives exactly its inputs and its result."""
+        step = getattr(model, name)
+        was_shadowed = name in vars(model)  # As `torch.compile` leaves it.
+
+        def unwrap() -> None:
+            if was_shadowed:
+                setattr(model, name, step)
+            else:
+                delattr(model, name)
+
+        @functools.wraps(step)
+        def recorded_step(*args: Any, **kwargs: Any) -> Any:
+            self._clean_up_step()
+            self._handled = (weakref.ref(trainer), weakref.ref(model))
+            watcher = None
+            with self._guard("record the model"):
+                watcher = Watcher(Inventory(model))
+            if watcher is None:
+                return step(*args, **kwargs)
+            training = name == "training_step"
+            result = watcher.watch(step, args, kwargs, signature_of=step, returns_loss=training)
+            with self._guard("record the model"):
+                self.graph = watcher.graph()
+            # Now, so that the graph is there if DDP's unused-parameter error ends the run.
+            if self.graph is not None:
+                self._publish(trainer, self.graph)
+            return result
+
+        setattr(model, name, recorded_step)
+        self._unwrap = unwrap
+
+    def _publish(self, trainer: Any, graph: Graph) -> None:
+        # A tracker's client may draw random numbers, which training must not notice.
+        with (
+            self._guard("log the graph"),
+            generators_kept(),
+            tempfile.TemporaryDirectory() as scratch,
+        ):
+            bundle = Bundle(graph, self._name, Path(scratch))
+            for place in folder.log_folders(trainer):
+                with self._guard(f"write the graph to {place}"):
+                    self.files = folder.write(place, bundle) | self.files
+            for logger in trainer.loggers:
+                tracker = trackers.tracker_of(logger)
+                if tracker is not None:
+                    with self._guard(f"log the graph to {type(logger).__name__}"):
+                        trackers.ADAPTERS[tracker](logger, bundle)
+        if self.files:
+            findings = f" ({counted(len(graph.findings), 'finding')})" if graph.findings else ""
+            _log.info("Model graph%s: %s", findings, self.files["html"])
+
+    def _clean_up_step(self) -> None:
+        unwrap, self._unwrap = self._unwrap, None
+        if unwrap is not None:
+            unwrap()
+
+    def _clean_up(self, *, raising: bool = False) -> None:
+        self._clean_up_step()
+        while self._unwatch:
+            with self._guard("turn off W&B's histograms", never_raise=raising):
+                self._unwatch.pop()()
+
+    @contextmanager
+    def _guard(self, task: str, *, never_raise: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except GraphLoggerWarning:  # An inner guard's, which the user has made an error.
+            raise
+        except Exception as error:
+            if self._strict and not never_raise:
+                raise
+            warnings.warn(
+                f"GraphLogger could not {task}: {type(error).__name__}: {error} "
+                "(the run goes on; GraphLogger(strict=True) raises instead)",
+                GraphLoggerWarning,
+                stacklevel=3,
+            )

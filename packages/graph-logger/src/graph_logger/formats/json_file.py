@@ -1,0 +1,173 @@
+"""The stored form of a graph. `docs/formats.md` describes it."""
+
+import dataclasses
+import json
+import types
+import typing
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from graph_logger.errors import GraphFileError
+from graph_logger.graph import Graph
+
+FORMAT = "graph-logger"
+VERSION = 1
+MAX_BYTES = 1 << 30
+MAX_NESTING = 500
+_MAX_NUMBER = 1 << 128
+_NOUNS = {int: "a whole number from 0 up", str: "a string", bool: "true or false"}
+
+
+def to_json(graph: Graph) -> str:
+    """One record to a line, so that files compare well as text. Defaults are left out."""
+    lines = [f'"format": "{FORMAT}"', f'"version": {VERSION}', f'"name": {json.dumps(graph.name)}']
+    encode = json.JSONEncoder(default=_fields).encode
+    for table in dataclasses.fields(graph)[1:]:
+        records = ",".join(f"\n  {encode(record)}" for record in getattr(graph, table.name))
+        lines.append(f'"{table.name}": [{records}\n ]')
+    return "{\n " + ",\n ".join(lines) + "\n}\n"
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+class _Damage(Exception):
+    """What is wrong, and where. Each enclosing reader adds its part of the place."""
+
+    def __init__(self, problem: str, place: str = "") -> None:
+        self.problem = problem
+        self.place = place
+
+
+def load(path: Path) -> Graph:
+    """Read and check a graph file."""
+    if path.stat().st_size > MAX_BYTES:
+        raise GraphFileError(f"{path} is over 1 GiB, which no graph file is.")
+    data = path.read_bytes()
+    remedy = "Save the graph again with graph.save('graph.json')."
+    if not data.strip():
+        raise GraphFileError(f"{path} is empty. {remedy}")
+    if data.lstrip().startswith((b"<", b"digraph")):
+        raise GraphFileError(f"{path} is a picture, and only JSON can be read back. {remedy}")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise GraphFileError(f"{path} is damaged or is not JSON: {reason}. {remedy}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise GraphFileError(f'{path} is not a graph file: it lacks "format": "{FORMAT}". {remedy}')
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise GraphFileError(
+            f"{path} has format version {version}, and this graph-logger reads up to {VERSION}. "
+            "Install a newer graph-logger to open it."
+        )
+    try:
+        if type(version) is not int or version < 1:
+            raise _Damage(f"is {version!r}, but must be a whole number from 1 up", ".version")
+        graph: Graph = _reader(Graph)(document)
+        _check_references(graph)
+    except _Damage as damage:
+        place = damage.place.removeprefix(".")
+        raise GraphFileError(f"{path} is damaged: {place} {damage.problem}. {remedy}") from None
+    return graph
+
+
+@cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """A function that checks a JSON value against a type of `graph.py`, and converts it."""
+    if dataclasses.is_dataclass(kind):
+        return _record_reader(kind)
+    if isinstance(kind, types.UnionType):
+        present = _reader(typing.get_args(kind)[0])
+        return lambda value: None if value is None else present(value)
+    if typing.get_origin(kind) is tuple:
+        return _list_reader(_reader(typing.get_args(kind)[0]))
+
+    def read(value: Any) -> Any:
+        if type(value) is not kind or (kind is int and not 0 <= value < _MAX_NUMBER):
+            raise _mismatch(value, _NOUNS[kind])
+        return value
+
+    return read
+
+
+def _list_reader(read_item: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def read(value: Any) -> tuple[Any, ...]:
+        if type(value) is not list:
+            raise _mismatch(value, "a list")
+        items: list[Any] = []
+        try:
+            for item in value:
+                items.append(read_item(item))
+        except _Damage as damage:
+            raise _Damage(damage.problem, f"[{len(items)}]{damage.place}") from None
+        return tuple(items)
+
+    return read
+
+
+def _record_reader(kind: Any) -> Callable[[Any], Any]:
+    fields = [
+        (field.name, _reader(field.type), field.default is dataclasses.MISSING)
+        for field in dataclasses.fields(kind)
+    ]
+
+    def read(value: Any) -> Any:
+        if type(value) is not dict:
+            raise _mismatch(value, "an object")
+        found = {}
+        for name, read_field, required in fields:
+            try:
+                if name in value:
+                    found[name] = read_field(value[name])
+                elif required:
+                    raise _Damage("is missing")
+            except _Damage as damage:
+                raise _Damage(damage.problem, f".{name}{damage.place}") from None
+        return kind(**found)
+
+    return read
+
+
+def _mismatch(value: Any, expected: str) -> _Damage:
+    shown = {list: "a list", dict: "an object"}.get(type(value)) or json.dumps(value)[:40]
+    return _Damage(f"is {shown}, but must be {expected}")
+
+
+def _check_references(graph: Graph) -> None:
+    def require(holds: bool, table: str, index: int, problem: str) -> None:
+        if not holds:
+            raise _Damage(problem, f"{table}[{index}]")
+
+    parameters = {parameter.name for parameter in graph.parameters}
+    require(bool(graph.modules) and not graph.modules[0].name, "modules", 0, "must be the model")
+    modules: set[str] = set()
+    for i, module in enumerate(graph.modules):
+        require(module.name not in modules, "modules", i, "repeats an earlier name")
+        modules.add(module.name)
+        require(module.name.rpartition(".")[0] in modules, "modules", i, "has no parent before it")
+        require(parameters.issuperset(module.parameters), "modules", i, "has an unknown parameter")
+    depths: list[int] = []
+    for i, call in enumerate(graph.calls):
+        require(call.module in modules, "calls", i, "names an unknown module")
+        require(call.parent is None or call.parent < i, "calls", i, "has no parent before it")
+        depths.append(1 if call.parent is None else depths[call.parent] + 1)
+        require(depths[i] <= MAX_NESTING, "calls", i, f"is nested over {MAX_NESTING} deep")
+    for i, node in enumerate(graph.nodes):
+        require(node.id == i, "nodes", i, f"has the id {node.id} instead of its position")
+        require(node.module in modules, "nodes", i, "names an unknown module")
+        require(node.call is None or node.call < len(depths), "nodes", i, "names an unknown call")
+        require(parameters.issuperset(node.parameters), "nodes", i, "reads an unknown parameter")
+    for i, edge in enumerate(graph.edges):
+        forward = edge.source < edge.target < len(graph.nodes)
+        require(forward, "edges", i, "does not run from a node to a later one")
+        outputs = max(len(graph.nodes[edge.source].outputs), 1)
+        require(edge.output < outputs, "edges", i, "names an output that its source lacks")
+    for i, finding in enumerate(graph.findings):
+        known = all(node < len(graph.nodes) for node in finding.nodes)
+        require(known, "findings", i, "names an unknown node")

@@ -1,0 +1,53 @@
+"""Chooses which boxes of an outline a picture shows open."""
+
+from graph_logger.formats.outline import Box
+
+_OVERVIEW_BOXES = 48
+
+
+def opened_to_depth(root: Box, depth: int) -> set[Box]:
+    """The boxes to draw open so that `depth` levels below the top show."""
+    opened, level = {root}, [root]
+    for _ in range(depth):
+        level = [child for box in level for child in box.children if child.children]
+        if not level:
+            break
+        opened.update(level)
+    return opened
+
+
+def opened_at_top(root: Box) -> set[Box]:
+    """The top level, and through any wrapper that holds most of the model."""
+    opened, box, shown = {root}, root, len(root.children)
+    while box.children:
+        box = max(box.children, key=lambda child: len(child.nodes))
+        shown += len(box.children)
+        if not _worth_opening(box) or len(box.nodes) < 0.7 * len(root.nodes):
+            break
+        if shown > _OVERVIEW_BOXES and len(opened) > 1:
+            break
+        opened.add(box)
+    return opened
+
+
+def opened_within(root: Box, budget: int, *, repeats_too: bool = False) -> set[Box]:
+    """Open whole levels, from the top down, for as long as at most `budget` boxes show."""
+    opened = opened_at_top(root) if root.module and not root.module.name else {root}
+    shown = sum(len(box.children) for box in opened)
+    level = [child for box in opened for child in box.children if child not in opened]
+    while level:
+        level = [
+            box
+            for box in level
+            if _worth_opening(box) or (repeats_too and box.kind in ("repeat", "part"))
+        ]
+        shown += sum(len(box.children) for box in level)
+        if shown > budget:
+            break
+        opened.update(level)
+        level = [child for box in level for child in box.children]
+    return opened
+
+
+def _worth_opening(box: Box) -> bool:
+    return box.kind == "module" and not box.plain

@@ -1,0 +1,48 @@
+"""A still picture, drawn by the viewer's own code in an embedded JavaScript engine."""
+
+from graph_logger.formats.opening import opened_to_depth, opened_within
+from graph_logger.formats.outline import Box, outline
+from graph_logger.formats.resources import asset, drawing_script, themed
+from graph_logger.formats.scene import Scene
+from graph_logger.graph import Graph
+
+_MAIN_BOXES = 60
+_INSET_BOXES = 30
+_MAX_INSETS = 4
+
+
+def to_svg(graph: Graph, depth: int | None = None) -> str:
+    """The model opened to `depth`; or as far as stays readable, beside one block of each repeat."""
+    import dukpy  # type: ignore[import-untyped]
+
+    root = outline(graph)
+    opened = opened_within(root, _MAIN_BOXES) if depth is None else opened_to_depth(root, depth)
+    repeats = _repeats_to_show(root, opened) if depth is None else []
+    scene = Scene(graph, root)
+    insets = []
+    for repeat in repeats:
+        block = repeat.children[0]
+        opened |= opened_within(block, _INSET_BOXES)
+        insets.append({"box": scene.ids[block], "title": f"1 of {repeat.count}"})
+    markup: str = dukpy.evaljs(
+        f"var window = globalThis;\n{drawing_script()}\n"
+        "stillPicture(dukpy.scene, dukpy.insets, dukpy.style)",
+        scene=scene.data(opened),
+        insets=insets,
+        style=themed(asset("picture.css")),
+    )
+    return markup
+
+
+def _repeats_to_show(root: Box, opened: set[Box]) -> list[Box]:
+    shown = [child for box in root.walk() if box in opened for child in box.children]
+    repeats = [
+        box
+        for box in shown
+        if box.kind == "repeat"
+        and not box.children[0].plain
+        and any(inner.kind == "op" for inner in box.children[0].walk())
+        and box.children[0].children
+    ]
+    largest = sorted(repeats, key=lambda box: -len(box.nodes))[:_MAX_INSETS]
+    return [box for box in repeats if box in largest]

@@ -1,0 +1,132 @@
+"""The module table that `print(graph)` shows."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from graph_logger.formats import wording
+from graph_logger.formats.repeats import repeats
+from graph_logger.formats.scene import headline
+from graph_logger.graph import Graph, Module
+
+_HEADER = ("Module", "Type", "Output", "Parameters", "FLOPs", "Calls")
+_MAX_NAMES = 8
+
+
+@dataclass
+class _Row:
+    module: Module
+    children: list["_Row"] = field(default_factory=list)
+    parameters: set[str] = field(default_factory=set)
+    flops: int = 0
+    calls: int = 0
+    output: str = ""
+    signature: int = 0
+
+
+def to_table(graph: Graph, depth: int | None = None) -> str:
+    """The modules down to `depth` levels below the top, then the findings."""
+    counts = {parameter.name: parameter.count for parameter in graph.parameters}
+    table: list[tuple[str, ...]] = [_HEADER]
+    for level, label, members in _lines(_rows(graph), depth):
+        row = members[0]
+        parameters = sum(counts[name] for name in set().union(*(m.parameters for m in members)))
+        flops = sum(member.flops for member in members)
+        cells = (
+            "  " * level + label,
+            row.module.type,
+            row.output,
+            f"{parameters:,}" if parameters else "",
+            wording.short_number(flops) if flops else "",
+            str(row.calls or "-"),
+        )
+        table.append(tuple(map(wording.printable, cells)))
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join(
+            cell.ljust(width) if column < 3 else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        )
+        for cells in table
+    ]
+    ends = [f"{kind.capitalize()}s: {_ends(graph, kind)}" for kind in ("input", "output")]
+    title = wording.printable(f"{graph.name}: {headline(graph)}")
+    body = ["", *lines] if len(lines) > 1 else []
+    return "\n".join([title, *ends, *body, *finding_lines(graph)])
+
+
+def finding_lines(graph: Graph) -> list[str]:
+    """A paragraph for each group of findings that say the same."""
+    lines = []
+    for (title, message), findings in wording.grouped(graph.findings).items():
+        lines += ["", f"{title}: {message}", *(f"  {f.name}" for f in findings[:_MAX_NAMES])]
+        if len(findings) > _MAX_NAMES:
+            lines.append(f"  and {len(findings) - _MAX_NAMES} more")
+    return [wording.printable(line) for line in lines]
+
+
+def _ends(graph: Graph, kind: str) -> str:
+    ends = [f"{n.name} ({wording.outputs_text(n)})" for n in graph.nodes if n.kind == kind]
+    more = [f"and {len(ends) - 3} more"] if len(ends) > 4 else ends[3:]
+    return wording.printable(", ".join(ends[:3] + more)) or "none"
+
+
+def _rows(graph: Graph) -> _Row:
+    rows = {
+        module.name: _Row(module, parameters=set(module.parameters)) for module in graph.modules
+    }
+    for name, calls in Counter(call.module for call in graph.calls).items():
+        rows[name].calls = calls
+    for node in graph.nodes:
+        rows[node.module].flops += node.flops or 0
+    for name, output in _outputs(graph).items():
+        rows[name].output = output
+    signatures: dict[Hashable, int] = {}
+    for name, row in reversed(rows.items()):
+        row.children.reverse()
+        inside = tuple(child.signature for child in row.children)
+        own = (row.module.type, row.module.settings, row.output, row.flops, row.calls)
+        row.signature = signatures.setdefault((own, len(row.parameters), inside), len(signatures))
+        if name:
+            parent = rows[name.rpartition(".")[0]]
+            parent.children.append(row)
+            parent.parameters |= row.parameters
+            parent.flops += row.flops
+    return rows[""]
+
+
+def _outputs(graph: Graph) -> dict[str, str]:
+    """For each module, the shape of the last tensor that its first call passed on."""
+    around: dict[int | None, frozenset[int]] = {None: frozenset()}
+    for index, call in enumerate(graph.calls):
+        around[index] = around[call.parent] | {index}
+    last: dict[int, tuple[int, int]] = {}
+    for edge in graph.edges:
+        source, target = graph.nodes[edge.source], graph.nodes[edge.target]
+        if source.outputs and source.call != target.call:
+            for index in around[source.call] - around[target.call]:
+                last[index] = max(last.get(index, (-1, 0)), (edge.source, -edge.output))
+    return {
+        graph.calls[index].module: wording.shape_text(graph.nodes[node].shapes[-output])
+        for index, (node, output) in sorted(last.items(), reverse=True)
+    }
+
+
+def _lines(root: _Row, depth: int | None) -> Iterator[tuple[int, str, list[_Row]]]:
+    """Each line's level, label and modules. Numbered modules that are alike share a line."""
+    pending = [(-1, "", [root])]
+    while pending:
+        level, _, members = line = pending.pop()
+        if level >= 0:
+            yield line
+        if depth is not None and level >= depth:
+            continue
+        children = members[0].children
+        names = [child.module.name.rpartition(".")[2] for child in children]
+        tokens = [(c.signature, n.isdigit() or n) for c, n in zip(children, names, strict=True)]
+        inner = []
+        for start, _, count in repeats(tokens, lambda _, period, __: period == 1):
+            last = start + count - 1
+            label = f"{names[start]}–{names[last]} ×{count}" if count > 1 else names[start]
+            inner.append((level + 1, label, children[start : last + 1]))
+        pending += reversed(inner)

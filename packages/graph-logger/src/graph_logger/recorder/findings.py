@@ -1,0 +1,152 @@
+"""Points out unused parameters, detached paths, modules never called and lost edges."""
+
+from collections.abc import Iterator
+
+from graph_logger.graph import Edge, Finding, Graph, Node
+from graph_logger.recorder.steps import Step
+
+_CONTAINERS = frozenset({"ModuleList", "ModuleDict", "ParameterList", "ParameterDict"})
+_DIFFERENTIABLE = ("float", "bfloat", "complex")
+
+
+def find_all(graph: Graph, steps: list[Step]) -> tuple[Finding, ...]:
+    """The findings of a graph whose nodes were built from `steps`."""
+    readers: dict[str, list[int]] = {}
+    for node in graph.nodes:
+        for name in node.parameters:
+            readers.setdefault(name, []).append(node.id)
+    reach = _Reach(graph, steps)
+    return (
+        *_parameters(graph, reach, readers),
+        *_unregistered(graph, steps),
+        *_detached_paths(graph, reach),
+        *_uncalled_modules(graph, readers),
+        *_lost_edges(graph),
+    )
+
+
+class _Reach:
+    """Which nodes the result depends on, and which of them its gradient gets through."""
+
+    def __init__(self, graph: Graph, steps: list[Step]) -> None:
+        self._nodes, self._steps = graph.nodes, steps
+        losses = [node for node in graph.nodes if steps[node.id].is_loss]
+        ends = losses or [node for node in graph.nodes if node.kind == "output"]
+        self.goal = "the loss" if losses else "the output"
+        self.has_gradient = any(end.outputs[0].dtype.startswith(_DIFFERENTIABLE) for end in ends)
+        # With no output at all, nothing tells a dead end from a result.
+        self.value = [not ends] * len(steps)
+        self.gradient = [False] * len(steps)
+        value, gradient = self.value, self.gradient
+        for end in ends:
+            value[end.id] = gradient[end.id] = True
+        for edge in reversed(graph.edges):
+            if edge.kind != "shape" and value[edge.target]:
+                value[edge.source] = True
+                if gradient[edge.target] and not gradient[edge.source]:
+                    gradient[edge.source] = self.carries_gradient(edge)
+
+    def carries_gradient(self, edge: Edge) -> bool:
+        """Whether a gradient that comes down this edge goes on through its source."""
+        source = self._nodes[edge.source]
+        if edge.kind == "shape" or source.detached:
+            return False
+        if self._steps[edge.source].shielded:
+            return True
+        return edge.kind != "lost" and source.outputs[edge.output].dtype.startswith(_DIFFERENTIABLE)
+
+
+def _parameters(graph: Graph, reach: _Reach, readers: dict[str, list[int]]) -> Iterator[Finding]:
+    for parameter in graph.parameters:
+        nodes = readers.get(parameter.name, [])
+        if nodes and reach.gradient[nodes[0]]:
+            continue
+        if not any(reach.value[node] for node in nodes):
+            message = f"read, but never reaches {reach.goal}" if nodes else "never read"
+            message += "" if parameter.trainable else " (frozen)"
+            yield Finding("unused_parameter", parameter.name, message, tuple(nodes))
+        elif (
+            parameter.trainable
+            and reach.has_gradient
+            and not any(reach.gradient[node] for node in nodes)
+        ):
+            message = f"reaches {reach.goal}, but gets no gradient from it"
+            yield Finding("detached_parameter", parameter.name, message, tuple(nodes))
+
+
+def _unregistered(graph: Graph, steps: list[Step]) -> Iterator[Finding]:
+    for node in graph.nodes:
+        if steps[node.id].unregistered:
+            message = "reads a parameter that model.parameters() lacks, as from a plain list"
+            yield Finding("unregistered_parameter", _place(node), message, (node.id,))
+
+
+def _detached_paths(graph: Graph, reach: _Reach) -> Iterator[Finding]:
+    """The places where a value that depends on trainable parameters loses its gradient."""
+    if not reach.has_gradient or not any(node.detached for node in graph.nodes):
+        return
+    trainable = {parameter.name for parameter in graph.parameters if parameter.trainable}
+    learns = [not trainable.isdisjoint(node.parameters) for node in graph.nodes]
+    follows_cut = [False] * len(learns)
+    for edge in graph.edges:
+        if learns[edge.source] and reach.carries_gradient(edge):
+            learns[edge.target] = True
+        if graph.nodes[edge.source].detached:
+            follows_cut[edge.target] = True
+    places: dict[tuple[str, str], list[int]] = {}
+    for node in graph.nodes:
+        # A block under `no_grad` is reported where it starts, not at each of its ops.
+        explicit = node.op in ("detach", "detach_", "data") or not node.outputs
+        if (
+            node.detached
+            and learns[node.id]
+            and reach.value[node.id]
+            and (explicit or not follows_cut[node.id])
+        ):
+            cause = f"gradients stop at {node.op}" + ("" if explicit else ", run without gradients")
+            places.setdefault((_place(node), cause), []).append(node.id)
+    for (place, cause), nodes in places.items():
+        yield Finding("detached_path", place, cause, tuple(nodes))
+
+
+def _uncalled_modules(graph: Graph, readers: dict[str, list[int]]) -> Iterator[Finding]:
+    """The outermost modules of which nothing ran and nothing was read."""
+    used = {call.module for call in graph.calls}
+    used.update(n.name.rpartition(".")[0] for n in graph.nodes if n.kind in ("buffer", "update"))
+    used.update(name.rpartition(".")[0] for name in readers)
+    active = {""}
+    for name in used:
+        while name not in active:
+            active.add(name)
+            name = name.rpartition(".")[0]
+    settled = set()
+    for module in graph.modules:
+        inside_settled = bool(module.name) and module.name.rpartition(".")[0] in settled
+        if inside_settled or (module.name in active and module.defined_in == "torch.jit"):
+            settled.add(module.name)  # Calls within TorchScript cannot be seen.
+        elif module.name not in active and module.type not in _CONTAINERS:
+            settled.add(module.name)
+            yield Finding("uncalled_module", module.name, "never called")
+
+
+def _lost_edges(graph: Graph) -> Iterator[Finding]:
+    sources: dict[int, list[int]] = {n.id: [] for n in graph.nodes if n.kind == "untracked"}
+    for edge in graph.edges:
+        if edge.kind == "lost":
+            sources.setdefault(edge.target, []).append(edge.source)
+    places: dict[tuple[str, str], list[int]] = {}
+    for target, exports in sorted(sources.items()):
+        if exports:
+            ops = " and ".join(sorted({graph.nodes[export].op for export in exports}))
+            message = f"a value left PyTorch through {ops} and probably comes back here"
+        else:
+            message = "a tensor of unseen origin: a global, or made by code outside PyTorch"
+        places.setdefault((_place(graph.nodes[target]), message), []).extend([target, *exports])
+    for (place, message), nodes in places.items():
+        yield Finding("lost_edge", place, message, tuple(nodes))
+
+
+def _place(node: Node) -> str:
+    if node.module and node.source:
+        return f"{node.module} ({node.source})"
+    return node.source or node.module or "the model"

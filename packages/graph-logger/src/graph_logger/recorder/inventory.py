@@ -1,0 +1,87 @@
+"""The names of a model's modules, parameters and buffers."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from graph_logger.recorder import internals
+from graph_logger.recorder.containers import tensors_in
+
+_MODULE_MACHINERY = frozenset(vars(nn.Module()))
+
+
+def join(prefix: str, name: str) -> str:
+    """Extend a dotted path."""
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Inventory:
+    """Looks up a model's parts by identity. A part with several names goes by its first."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.root = internals.without_compile_wrapper(model)
+        self.modules: dict[str, nn.Module] = {}
+        self.module_names: dict[int, str] = {}
+        self.parameters: dict[str, Tensor] = {}
+        self.parameter_names: dict[int, str] = {}
+        self.own_parameters: dict[str, tuple[str, ...]] = {}
+        self.buffers: dict[int, tuple[str, Tensor]] = {}
+        self.scan()
+
+    def scan(self) -> None:
+        """Add the parts that the model has gained since the last scan."""
+        seen = set()
+        pending = [("", self.root)]
+        while pending:
+            path, module = pending.pop()
+            if id(module) in seen:
+                continue
+            seen.add(id(module))
+            self.modules[path] = module
+            self.module_names[id(module)] = path
+            children, parameters, buffers = internals.members(module)
+            prefix = path + "." if path else ""
+            own = []
+            for name, parameter in parameters.items():
+                if parameter is not None:
+                    known = self.parameter_names.get(id(parameter))
+                    if known is None or self.parameters[known] is not parameter:
+                        known = self.parameter_names[id(parameter)] = prefix + name
+                        self.parameters[known] = parameter
+                    own.append(known)
+            self.own_parameters[path] = tuple(own)
+            for name, buffer in buffers.items():
+                if buffer is not None and id(buffer) not in self.buffers:
+                    self.buffers[id(buffer)] = (prefix + name, buffer)
+            if len(children):
+                pending += [
+                    (prefix + name, internals.without_compile_wrapper(child))
+                    for name, child in reversed(list(children.items()))
+                    if child is not None
+                ]
+
+    def parameter_name(self, tensor: Tensor) -> str | None:
+        """The tensor's name if it is a parameter of the model."""
+        name = self.parameter_names.get(id(tensor))
+        return name if name is not None and self.parameters[name] is tensor else None
+
+    def current_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """The buffers that the modules hold now, which the pass may have replaced."""
+        for path, module in self.modules.items():
+            for name, buffer in internals.members(module)[2].items():
+                if buffer is not None:
+                    yield join(path, name), buffer
+
+    def attribute_name(self, tensor: Tensor, path: str) -> str | None:
+        """The plain attribute that holds the tensor, in the module at `path` or one above it."""
+        while True:
+            for key, value in vars(self.modules[path]).items():
+                if value is tensor:
+                    return join(path, key)
+                if key not in _MODULE_MACHINERY and isinstance(value, list | tuple | dict):
+                    for name, held in tensors_in(value, key, objects=False):
+                        if held is tensor:
+                            return join(path, name)
+            if not path:
+                return None
+            path = path.rpartition(".")[0]

@@ -1,0 +1,85 @@
+"""Finds the line of code that an op belongs to."""
+
+import linecache
+import os
+import sys
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+Site = tuple[str, int]
+
+USER, TORCH, MODULE_CALL, CHORE, IGNORED, RECORDER = range(6)
+"""Whose file a frame is in. A chore is a library's bookkeeping, such as `self.log`, and is drawn
+only if its result reaches an output. Ignored code initializes or steps parameters."""
+
+_TORCH = Path(torch.__file__).parent
+_RECORDER = Path(__file__).parent
+_TORCH_ROLES = (
+    ("nn/modules/module.py", MODULE_CALL),
+    (("optim/", "nn/init.py", "nn/parameter.py", "nn/utils/clip_grad.py", "amp/grad_"), IGNORED),
+    (("utils/checkpoint.py", "random.py", "nn/parallel/"), CHORE),
+)
+_CHORE_PACKAGES = {"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
+
+_roles: dict[str, int] = {}
+
+
+def _role(filename: str) -> int:
+    path = Path(filename)
+    if path.is_relative_to(_TORCH):
+        inner = path.relative_to(_TORCH).as_posix()
+        return next((role for start, role in _TORCH_ROLES if inner.startswith(start)), TORCH)
+    if path.is_relative_to(_RECORDER):
+        return RECORDER
+    for package in _CHORE_PACKAGES.intersection(path.parts):
+        home = getattr(sys.modules.get(package), "__file__", None)
+        if home and path.is_relative_to(Path(home).parent) and "demos" not in path.parts:
+            return CHORE
+    return USER
+
+
+def locate(innermost: FrameType) -> tuple[Site, int]:
+    """The innermost line outside PyTorch, and `USER`, `CHORE` or `IGNORED`.
+
+    A model that is made of PyTorch's own modules alone has no such line, and gets PyTorch's.
+    """
+    verdict, in_module = USER, False
+    frame: FrameType | None = innermost
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        role = _roles.get(filename)
+        if role is None:
+            role = _roles[filename] = _role(filename)
+        if role == USER:
+            return (filename, frame.f_lineno), verdict
+        if role == MODULE_CALL:
+            in_module = True
+        elif role == RECORDER:
+            if frame.f_code.co_name == "watch":
+                break
+        elif role != TORCH and not in_module:
+            verdict = max(verdict, role)
+        frame = frame.f_back
+    return (innermost.f_code.co_filename, innermost.f_lineno), verdict
+
+
+def spell(site: Site, cwd: str) -> tuple[str, str]:
+    """The site as "file:line", and the text of the line."""
+    filename, line = site
+    return f"{_short_name(filename, cwd)}:{line}", linecache.getline(filename, line).strip()[:200]
+
+
+@lru_cache(maxsize=1024)
+def _short_name(filename: str, cwd: str) -> str:
+    """Leave out where things are installed: graphs are shared, and compared between machines."""
+    path = Path(filename)
+    for marker in ("site-packages", "dist-packages"):
+        if marker in path.parts:
+            return "/".join(path.parts[path.parts.index(marker) + 1 :])
+    for root in (cwd, *sorted(filter(os.path.isabs, sys.path), key=len)):
+        if path.is_relative_to(root):
+            return path.relative_to(root).as_posix()
+    return "/".join(path.parts[-2:]) if path.is_absolute() else filename

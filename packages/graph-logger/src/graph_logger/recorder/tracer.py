@@ -1,0 +1,222 @@
+"""Notes each op as a step. This runs for every op, so it leaves what it can to `build`."""
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from graph_logger.recorder import internals, sites
+from graph_logger.recorder.flow import Flow
+from graph_logger.recorder.inventory import Inventory
+from graph_logger.recorder.ops import Op
+from graph_logger.recorder.origins import Origins
+from graph_logger.recorder.steps import Step, Value, shape_of
+
+_PLAIN = frozenset(
+    {int, float, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.Size}
+)
+# The order of the tensor arguments that `flops` reads, for calls that pass them by keyword.
+_KEYWORD_ORDER = {"input": 0, "query": 0, "key": 1, "weight": 1, "value": 2}
+
+
+class Tracer:
+    """Builds the list of steps from the ops and module calls that the watcher reports."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self.inventory = inventory
+        self.flow = Flow()
+        self.origins = Origins(inventory, self.flow)
+        self.calls: list[tuple[str, int | None]] = []
+        self.call: int | None = None
+        self.grad_expected = torch.is_grad_enabled()
+        self.strangers_are_inputs = False
+        self._from_functions: set[int] = set()
+
+    @property
+    def module(self) -> str:
+        """The path of the innermost running module."""
+        return "" if self.call is None else self.calls[self.call][0]
+
+    def read(self, tensor: Tensor, step: Step, *, shape_only: bool = False) -> None:
+        """Make the tensor an input of the step."""
+        flow = self.flow
+        value = flow.values.get(id(tensor))
+        if value is None or value[0]() is not tensor:
+            value = self._first_value(tensor, step)
+        elif self._from_functions and id(tensor) in self._from_functions and not step.shielded:
+            self._from_functions.remove(id(tensor))
+            value = self.origins.complete_function(tensor, value, step, self.module)
+        if flow.writes:
+            value = flow.with_writes(tensor, value)
+        step.input_shapes.append(value[2])
+        if shape_only:
+            step.links += [(source, output, "shape") for source, output, _ in value[1][:1]]
+            return
+        step.links += value[1]
+        if value[4] is not None:
+            step.parameters += (value[4],)
+
+    def _first_value(self, tensor: Tensor, step: Step) -> Value:
+        may_be_input = self.strangers_are_inputs and self.call is None
+        return self.origins.explain(tensor, step, self.module, may_be_input=may_be_input)
+
+    def begin(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], site: sites.Site, chore: bool
+    ) -> Step:
+        """Read an op's arguments, before it runs and perhaps changes them."""
+        step = Step("op", op.name, self.call)
+        step.site = site
+        if chore:
+            step.chore = True
+        if not torch.is_grad_enabled():
+            if internals.in_custom_function():
+                step.shielded = True
+            elif self.grad_expected:
+                step.detached = True
+        for argument in args:
+            if isinstance(argument, Tensor):
+                self.read(argument, step, shape_only=len(step.input_shapes) == op.shape_only)
+            elif type(argument) in _PLAIN:
+                step.arguments.append(argument)
+            else:
+                step.arguments.append(self._read_nested(argument, step))
+        if kwargs:
+            self._read_keywords(kwargs, step)
+        if self.origins.exports.floats:
+            plain = [*step.arguments, *(step.keywords or {}).values()]
+            step.links += self.origins.exports.links_for(plain)
+        return step
+
+    def _read_keywords(self, kwargs: dict[str, Any], step: Step) -> None:
+        keywords = step.keywords = {}
+        tensors = []
+        for key, argument in kwargs.items():
+            if type(argument) in _PLAIN:
+                keywords[key] = argument
+            elif not isinstance(argument, Tensor):
+                keywords[key] = self._read_nested(argument, step)
+            elif key != "out":
+                tensors.append(key)
+        if len(tensors) > 1:
+            tensors.sort(key=lambda key: _KEYWORD_ORDER.get(key, 9))
+        for key in tensors:
+            self.read(kwargs[key], step)
+
+    def _read_nested(self, argument: Any, step: Step) -> Any:
+        """Read the tensors in an argument, and return it with `Tensor` in their place."""
+        if type(argument) in _PLAIN:
+            return argument
+        if isinstance(argument, Tensor):
+            self.read(argument, step)
+            return Tensor
+        if isinstance(argument, list | tuple):
+            return [
+                part if type(part) in _PLAIN else self._read_nested(part, step) for part in argument
+            ]
+        if isinstance(argument, slice):
+            return slice(*self._read_nested((argument.start, argument.stop, argument.step), step))
+        if hasattr(argument, "__array_interface__"):
+            step.links += self.origins.exports.claim(again=True)
+        return type(argument)
+
+    def finish(self, step: Step, result: Any, args: tuple[Any, ...]) -> bool:
+        """Add the step of an op that wrote to none of its arguments, unless it made nothing."""
+        if not isinstance(result, Tensor):
+            made = [t for t in _tensors(result) if not any(t is given for given in _tensors(args))]
+            return bool(made) and self.add(step, made)
+        values = self.flow.values
+        previous = values.get(id(result))
+        if previous is not None and previous[0]() is result:
+            # The op handed back an argument, as `contiguous` or an idle `dropout` does. Later
+            # readers could mean either of the two, so leaving it out is what keeps edges right.
+            return False
+        if step.shielded or internals.transform_level() is not None:
+            return self.add(step, [result])
+        steps = self.flow.steps
+        index = len(steps)
+        shape = shape_of(result)
+        steps.append(step)
+        step.outputs.append((shape, result.dtype))
+        values[id(result)] = (ref(result), ((index, 0, "data"),), shape, index, None)
+        return True
+
+    def finish_special(
+        self, step: Step, op: Op, result: Any, args: tuple[Any, ...], written: list[Tensor]
+    ) -> bool:
+        """Add the step of an op that writes in place, detaches, or crosses to or from Python."""
+        if (op.detaches or op.export) and not step.shielded:
+            step.detached = True
+        if op.export:
+            self.origins.exports.add(len(self.flow.steps), op.export, result)
+            return self.add(step, [])
+        if op.imports and any(type(argument) is list and argument for argument in step.arguments):
+            step.links += self.origins.exports.claim(again=False)
+        if not written:
+            return self.finish(step, result, args)
+
+        index = len(self.flow.steps)
+        before = [self.flow.known(tensor) for tensor in written]
+        made = [t for t in _tensors(result) if not any(t is target for target in written)]
+        self.add(step, written + made)
+        for output, (tensor, old) in enumerate(zip(written, before, strict=True)):
+            if not op.keeps_values:
+                self.flow.writes.add(tensor, index, output)
+            if old is not None and (old[4] is not None or (step.detached and not op.detaches)):
+                # Autograd does not see this write, so gradients still take the earlier route.
+                links = (*old[1][: 1 if old[4] is None else 0], (index, output, "data"))
+                self.flow.bind(tensor, links, index, old[4])
+        return True
+
+    def add(self, step: Step, outputs: Iterable[Tensor]) -> bool:
+        """Add a step that gives these tensors."""
+        index = len(self.flow.steps)
+        self.flow.steps.append(step)
+        in_transform = internals.transform_level() is not None
+        for output, tensor in enumerate(outputs):
+            links = ((index, output, "data"),)
+            step.outputs.append((self.flow.bind(tensor, links, index)[2], tensor.dtype))
+            if step.shielded:
+                self._from_functions.add(id(tensor))
+            # What `vmap` hands out is a view of the tensor inside its wrapper.
+            inner = internals.unwrapped(tensor) if in_transform else None
+            if inner is not None:
+                self.flow.bind(inner, links, index)
+        return True
+
+    def add_input(self, name: str, tensor: Tensor) -> None:
+        """Add an input node, unless the tensor's origin is known."""
+        if self.flow.known(tensor) is None and self.inventory.parameter_name(tensor) is None:
+            step = Step("input", "input", None)
+            step.name = name
+            self.origins.bridge.remember(tensor, self.flow.add_source(step, tensor)[1])
+
+    def add_end(self, kind: str, name: str, tensor: Tensor, *, is_loss: bool = False) -> Step:
+        """Add an output or update node."""
+        step = Step(kind, kind, None)
+        step.name, step.is_loss = name, is_loss
+        self.read(tensor, step)
+        step.outputs.append((shape_of(tensor), tensor.dtype))
+        self.flow.steps.append(step)
+        return step
+
+    def add_updates(self) -> None:
+        """Add an update node for each buffer that the pass replaced or wrote to."""
+        steps = self.flow.steps
+        for name, buffer in self.inventory.current_buffers():
+            value = self.flow.known(buffer)
+            if value is None and self.flow.writes.since(buffer, -1):
+                value = self._first_value(buffer, Step("update", "update", None))
+            if value is not None:
+                links = self.flow.with_writes(buffer, value)[1]
+                if links and steps[links[-1][0]].kind != "buffer":
+                    self.add_end("update", name, buffer).call = steps[links[-1][0]].call
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return []

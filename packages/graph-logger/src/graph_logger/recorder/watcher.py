@@ -1,0 +1,264 @@
+"""Watches a real pass through a function mode and module hooks, without ever disturbing it."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.overrides import TorchFunctionMode
+
+from graph_logger.errors import RecordingError
+from graph_logger.graph import Graph
+from graph_logger.recorder import internals, ops, sites
+from graph_logger.recorder.build import build_graph
+from graph_logger.recorder.containers import named_arguments, tensors_in
+from graph_logger.recorder.inventory import Inventory
+from graph_logger.recorder.tracer import Tracer
+
+_NO_KEYWORDS: dict[str, Any] = {}
+_MAX_DESCRIBED = 4096
+_described: dict[Any, ops.Op] = {}
+
+
+class Watcher(TorchFunctionMode):
+    """Reports ops and module calls to a tracer.
+
+    A fault of the recorder's own is kept for `graph` to raise, and the pass goes on unwatched.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        before_write: Callable[[list[Tensor]], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self._inventory = inventory
+        self._tracer = Tracer(inventory)
+        self._before_write = before_write
+        self._thread = get_ident()
+        self._cleanup = ExitStack()
+        self._error: Exception | None = None
+        self._open_ended = False
+        self._root_depth = 0
+        self._in_op = False
+        self._in_optimizer = False
+        self._script_start = 0
+
+    def watch(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        signature_of: Callable[..., Any],
+        returns_loss: bool = False,
+    ) -> Any:
+        """Call the function, with its arguments as the inputs and its result as the outputs."""
+        self._safely(self._add_inputs, signature_of, args, kwargs)
+        self.start(open_ended=False)
+        try:
+            result = function(*args, **kwargs)
+            self._safely(self._add_result, result, returns_loss)
+        finally:
+            self.stop()
+        return result
+
+    def start(self, *, open_ended: bool) -> None:
+        """Begin to watch. If `open_ended`, the model's own calls give the inputs and outputs."""
+        self._open_ended = self._tracer.strangers_are_inputs = open_ended
+        try:
+            self._install()
+        except Exception as error:
+            self._error = error
+
+    def _install(self) -> None:
+        enter, root = self._cleanup.enter_context, self._inventory.root
+        enter(internals.compilation_paused())
+        enter(internals.hooks_on_all_modules(self._enter_module, self._leave_module))
+        enter(register_optimizer_step_pre_hook(lambda *_: setattr(self, "_in_optimizer", True)))
+        enter(register_optimizer_step_post_hook(lambda *_: setattr(self, "_in_optimizer", False)))
+        if any(
+            isinstance(m, internals.FAST_PATH_MODULES) for m in self._inventory.modules.values()
+        ):
+            enter(internals.fast_paths_kept(self))
+        # Only a hook on the module itself gets keyword arguments before the call. One of these
+        # types rejects such a hook, and the other gives up its fused kernel for it.
+        if self._open_ended and not isinstance(
+            root, torch.jit.ScriptModule | nn.TransformerEncoderLayer
+        ):
+            enter(root.register_forward_pre_hook(_RootHook(self), prepend=True, with_kwargs=True))
+        self.__enter__()
+        self._cleanup.callback(internals.leave_mode_stack, self)
+
+    def stop(self) -> None:
+        """Remove the mode and every hook."""
+        self._cleanup.close()
+        self._safely(self._tracer.add_updates)
+        self._tracer.flow.values.clear()
+
+    def graph(self) -> Graph:
+        """The graph of what was watched."""
+        try:
+            if self._error is not None:
+                raise self._error
+            return build_graph(self._tracer)
+        except Exception as error:
+            raise RecordingError(
+                f"could not record {type(self._inventory.root).__name__}: "
+                f"{type(error).__name__}: {error}. The pass itself was not affected."
+            ) from error
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if kwargs is None:
+            kwargs = _NO_KEYWORDS
+        step = None
+        try:
+            op = _described.get(func) or _describe(func)
+            if not op.query and not torch.compiler.is_compiling():
+                written = ops.written_tensors(op, args, kwargs) if op.writes or kwargs else None
+                if written and self._before_write is not None:
+                    self._before_write(written)
+                site, role = sites.locate(sys._getframe(1))
+                # An optimizer's closure turns gradients back on, and its own arithmetic does not.
+                stepping = self._in_optimizer and not torch.is_grad_enabled()
+                if op.backward:
+                    self._add_losses(args[0])
+                elif (
+                    role != sites.IGNORED
+                    and self._error is None
+                    and not (stepping and self._tracer.call is None)
+                ):
+                    step = self._tracer.begin(op, args, kwargs, site, role == sites.CHORE)
+                    first = internals.next_sequence_number()
+        except Exception as error:
+            self._error = self._error or error
+
+        self._in_op = True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._in_op = False
+
+        if step is not None:
+            tracer = self._tracer
+            try:
+                if written or op.special:
+                    added = tracer.finish_special(step, op, result, args, written or [])
+                else:
+                    added = tracer.finish(step, result, args)
+                last = internals.next_sequence_number()
+                if added and last > first:
+                    tracer.origins.bridge.spans.append((first, last, len(tracer.flow.steps) - 1))
+            except Exception as error:
+                self._error = error
+        return result
+
+    def _safely(self, note: Callable[..., object], *args: Any) -> None:
+        if self._error is None:
+            try:
+                with internals.unobserved():
+                    note(*args)
+            except Exception as error:
+                self._error = error
+
+    def _is_elsewhere(self) -> bool:
+        """Module hooks also fire on other threads, and when a backward pass recomputes."""
+        return self._in_op or get_ident() != self._thread
+
+    def _enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        name = self._inventory.module_names.get(id(module))
+        if name is None or self._is_elsewhere():
+            return
+        tracer = self._tracer
+        if name:
+            tracer.calls.append((name, tracer.call))
+            tracer.call = len(tracer.calls) - 1
+        else:
+            self._root_depth += 1
+            if self._open_ended and self._root_depth == 1:
+                tracer.grad_expected = torch.is_grad_enabled()
+                self._safely(self._add_inputs, module.forward, args, {})
+        if isinstance(module, torch.jit.ScriptModule):
+            self._script_start = internals.next_sequence_number()
+
+    def enter_root(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
+        """Take the keyword arguments of a call of the model as inputs."""
+        if module is self._inventory.root and self._root_depth == 1 and not self._is_elsewhere():
+            self._safely(self._add_inputs, module.forward, (), kwargs)
+            self._tracer.strangers_are_inputs = False
+
+    def _leave_module(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
+        name = self._inventory.module_names.get(id(module))
+        if name is None or self._is_elsewhere():
+            return
+        returned = len(rest) == 2  # After an exception, PyTorch leaves out the keywords.
+        if returned and isinstance(module, torch.jit.ScriptModule):
+            self._safely(self._add_script, module, (args, rest[0]), rest[1], sys._getframe(1))
+        tracer = self._tracer
+        if not name:
+            self._root_depth -= 1
+            if self._root_depth == 0:
+                tracer.strangers_are_inputs = self._open_ended
+                if returned and self._open_ended:
+                    self._safely(self._add_result, rest[1], False)
+        elif tracer.call is not None and tracer.module == name:
+            tracer.call = tracer.calls[tracer.call][1]
+
+    def _add_script(self, module: nn.Module, arguments: Any, result: Any, frame: Any) -> None:
+        """TorchScript runs outside Python, so the whole call is one op."""
+        tracer = self._tracer
+        held = [*module.parameters(), *module.buffers()]
+        given = [tensor for _, tensor in tensors_in(arguments, "")]
+        step = tracer.begin(ops.Op("script"), (*given, *held), {}, sites.locate(frame)[0], False)
+        tracer.add(step, [tensor for _, tensor in tensors_in(result, "")])
+        span = (self._script_start, internals.next_sequence_number(), len(tracer.flow.steps) - 1)
+        tracer.origins.bridge.spans.append(span)
+
+    def _add_inputs(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for name, tensor in named_arguments(function, args, kwargs):
+            self._tracer.add_input(name, tensor)
+
+    def _add_result(self, result: Any, returns_loss: bool) -> None:
+        loss = result.get("loss") if returns_loss and isinstance(result, Mapping) else result
+        for name, tensor in tensors_in(result, "output"):
+            is_loss = returns_loss and tensor is loss
+            self._tracer.add_end("output", "loss" if is_loss else name, tensor, is_loss=is_loss)
+
+    def _add_losses(self, tensors: Any) -> None:
+        if self._error is None:
+            for _, tensor in tensors_in(tensors, "", objects=False):
+                self._tracer.add_end("output", "loss", tensor, is_loss=True)
+
+
+class _RootHook:
+    """The one hook that sits on the model. A copy or pickle of it does nothing."""
+
+    def __init__(self, watcher: Watcher | None = None) -> None:
+        self._watcher = watcher
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._watcher is not None:
+            self._watcher.enter_root(module, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _RootHook, ()
+
+
+def _describe(func: Any) -> ops.Op:
+    if len(_described) >= _MAX_DESCRIBED:  # Some libraries make a new function for each call.
+        _described.clear()
+    op = _described[func] = ops.describe(func)
+    return op
