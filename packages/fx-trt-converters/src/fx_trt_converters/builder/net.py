@@ -1,0 +1,116 @@
+"""A TensorRT network under construction."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..errors import BuildError, ConversionError, InputError, UnsupportedError
+from ..library import INetworkDefinition, ITensor, has_type, logger, take_errors, trt, trt_type
+from .value import Operand, Size, Value
+
+# TensorRT holds weights by address, so they must live as long as the definition does.
+_kept: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
+
+
+class Net:
+    """A strongly typed `INetworkDefinition` and its builder."""
+
+    def __init__(self) -> None:
+        take_errors()
+        try:
+            self.builder = trt.Builder(logger())
+        except TypeError as error:  # How the bindings report a null builder.
+            raise BuildError(
+                f"TensorRT made no builder: {take_errors() or error}\nThe `tensorrt` package "
+                "needs a GPU even to build. `pip install tensorrt-rtx` needs none."
+            ) from None
+        flag = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        self.definition = self.builder.create_network(flag)
+        _kept[self.definition] = [self.builder]
+        self.notes: list[str] = []
+        self._literals: dict[object, Value] = {}
+
+    def add(self, kind: str, *arguments: Any, **settings: Any) -> Any:
+        """Call `add_<kind>`, and set the attributes of the new layer."""
+        unwrapped = [a.trt if isinstance(a, Value) else a for a in arguments]
+        layer = getattr(self.definition, f"add_{kind}")(*unwrapped)
+        if layer is None:
+            raise ConversionError(f"TensorRT rejected a {kind} layer: {take_errors()}")
+        for name, setting in settings.items():
+            setattr(layer, name, setting)
+        return layer
+
+    def emit(self, kind: str, *arguments: Any, **settings: Any) -> Value:
+        """`add`, for the first output of the layer."""
+        return self.output(self.add(kind, *arguments, **settings))
+
+    def output(self, layer: Any, index: int = 0) -> Value:
+        return Value(self, layer.get_output(index))
+
+    def weights(self, tensor: torch.Tensor) -> Any:
+        return _weights(self.definition, tensor)
+
+    def materialize(self, tensor: torch.Tensor) -> ITensor:
+        return constant(self.definition, tensor)
+
+    def value(self, operand: Operand | torch.Tensor, dtype: torch.dtype | None = None) -> Value:
+        """Anything as a `Value`, in `dtype` if given."""
+        if isinstance(operand, torch.Tensor):
+            operand = Value(self, const=operand.detach().cpu())
+        if isinstance(operand, Value):
+            return operand.to(dtype or operand.dtype)
+        if isinstance(operand, complex):
+            raise UnsupportedError("TensorRT has no complex numbers.")
+        key = (repr(operand), dtype)
+        if key not in self._literals:
+            exact = torch.tensor(operand, dtype=torch.float64 if type(operand) is float else None)
+            natural = torch.float32 if exact.is_floating_point() else exact.dtype
+            self._literals[key] = Value(self, const=exact.to(dtype or natural))
+        return self._literals[key]
+
+    def vector(self, sizes: Sequence[Size]) -> Value:
+        """Sizes as a 1-D shape tensor."""
+        key = tuple(size if isinstance(size, int) else (size.trt.name,) for size in sizes)
+        if key not in self._literals:
+            if all(isinstance(size, int) for size in sizes):
+                vector = self.value(torch.tensor(sizes, dtype=torch.int64))
+            else:
+                parts = [
+                    self.vector([size]) if isinstance(size, int) else size.to(torch.int64).lift(1)
+                    for size in sizes
+                ]
+                vector = self.emit("concatenation", [part.trt for part in parts], axis=0)
+            self._literals[key] = vector
+        return self._literals[key]
+
+
+def constant(network: INetworkDefinition, value: Any) -> ITensor:
+    """A tensor, array or number as an `ITensor` of `network`. An `ITensor` is returned as it is.
+
+    The data is kept alive for as long as the network.
+    """
+    if isinstance(value, trt.ITensor):
+        return value
+    if network not in _kept:
+        raise InputError("`constant` takes the network that was handed to the converter.")
+    tensor = torch.as_tensor(value)
+    if tensor.dtype == torch.uint8:  # There are no uint8 constants, only casts to it.
+        return network.add_cast(constant(network, tensor.float()), trt.uint8).get_output(0)
+    layer = network.add_constant(tuple(tensor.shape), _weights(network, tensor))
+    if layer is None:
+        raise ConversionError(f"TensorRT rejected a constant: {take_errors()}")
+    return layer.get_output(0)
+
+
+def _weights(network: INetworkDefinition, tensor: torch.Tensor) -> Any:
+    if not has_type(tensor.dtype) or tensor.layout != torch.strided:
+        raise UnsupportedError(f"TensorRT has no {tensor.dtype} weights in {tensor.layout}.")
+    if tensor.numel() == 0:
+        return trt.Weights(trt_type(tensor.dtype))
+    tensor = tensor.detach().cpu().resolve_neg().contiguous()
+    _kept[network].append(tensor)
+    return trt.Weights(trt_type(tensor.dtype), tensor.data_ptr(), tensor.numel())

@@ -1,0 +1,72 @@
+"""New tensors of dynamic shape or content, and casts. The constant ones are folded."""
+
+from __future__ import annotations
+
+import torch
+
+from ..builder import movement
+from ..builder.arithmetic import larger, maximum
+from ..builder.movement import full
+from ..builder.value import Operand, Size, Value
+from ..errors import UnsupportedError
+from .table import Op, converts
+
+
+def _fill_of(op: Op, fill: Operand | None) -> Operand:
+    return fill if fill is not None else int("ones" in op.name)
+
+
+@converts("zeros ones full empty.memory_format")
+def filled(op: Op, sizes: list[Size], fill: Operand | None = None) -> Value:
+    return full(op.net, sizes, _fill_of(op, fill), op.dtype)
+
+
+@converts("empty_strided empty_permuted")
+def empty(op: Op, sizes: list[Size], layout: object) -> Value:
+    return filled(op, sizes)
+
+
+@converts("new_zeros new_ones new_full new_empty")
+def new_filled(op: Op, x: Value, sizes: list[Size], fill: Operand | None = None) -> Value:
+    return filled(op, sizes, fill)
+
+
+@converts("zeros_like ones_like full_like empty_like zero fill.Scalar fill.Tensor")
+def filled_like(op: Op, x: Value, fill: Operand | None = None) -> Value:
+    return filled(op, x.shape, fill)
+
+
+@converts("scalar_tensor")
+def scalar_tensor(op: Op, number: Operand) -> Value:
+    return op.value(number)
+
+
+@converts("arange arange.start arange.start_step")
+def arange(op: Op, *arguments: Operand) -> Value:
+    start, end, step = (0, *arguments, 1) if len(arguments) == 1 else (*arguments, 1)[:3]
+    span = op.net.value(end - start)
+    length: Size
+    if span.is_float or op.net.value(step).is_float:
+        length = maximum((span / step).unary("CEIL"), 0).to(torch.int64)
+    else:
+        length = span if start == 0 and step == 1 else larger(-(-span // step), 0)
+    return movement.arange(op.net, length) * step + start
+
+
+@converts("_to_copy to.dtype to.dtype_layout to.device to.other type_as")
+def cast(op: Op, x: Value, *_: object, **__: object) -> Value:
+    if op.dtype in (torch.uint8, torch.int8) and op.dtype != x.dtype:
+        # PyTorch wraps what does not fit; in TensorRT that is undefined.
+        lowest = torch.iinfo(op.dtype).min
+        x = (x.to(torch.int64) - lowest) % 256 + lowest
+        if op.dtype == torch.int8:
+            raise UnsupportedError("TensorRT keeps int8 for quantized values; cast to int32.")
+    return x
+
+
+@converts("copy")
+def copy(op: Op, x: Value, source: Operand, non_blocking: bool) -> Value:
+    new = op.net.value(source, op.dtype)
+    if new.rank > x.rank:
+        new = new.reshape(new.shape[new.rank - x.rank :])
+    return movement.expand(new, x.shape)

@@ -1,0 +1,201 @@
+"""Reading and writing at positions that tensors give."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ..builder import movement
+from ..builder.arithmetic import cumulative_sum, maximum, minimum, product, reduce, where
+from ..builder.movement import along, arange, broadcast_shape, expand, from_front, take, unsqueeze
+from ..builder.value import Operand, Size, Value
+from ..errors import UnsupportedError
+from ..library import trt
+from .table import Op, converts
+
+MAX_PAIRS = 2**26
+"""TensorRT's scatter cannot accumulate, so every update is compared with every position."""
+
+
+@converts("embedding")
+def embedding(op: Op, weight: Value, indices: Value, *_: object) -> Value:
+    return take(weight, 0, indices)
+
+
+@converts("index_select")
+def index_select(op: Op, x: Value, dim: int, index: Value) -> Value:
+    return take(x, dim, index.lift(1)) if x.rank else x
+
+
+@converts("gather")
+def gather(op: Op, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    x, indices = x.lift(1), index.lift(1)
+    return movement.take_along(_crop(x, indices, dim), dim, indices).reshape(index.shape)
+
+
+def _crop(x: Value, like: Value, but: int | None = None) -> Value:
+    """`x`, cut down to the sizes of `like` on all axes but one."""
+    axes = [a for a in range(x.rank) if but is None or a != x.axis(but)]
+    differing = [a for a in axes if x.dims[a] != like.dims[a] or x.dims[a] < 0]
+    return movement.window(x, {axis: (0, like.size(axis), 1) for axis in differing})
+
+
+class _Indexed:
+    """`x[indices]` as one index into the rows of a tensor whose indexed axes are merged."""
+
+    def __init__(self, x: Value, indices: list[Value | None]) -> None:
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        if any(index.dtype == torch.bool for index in given.values()):
+            raise UnsupportedError("A boolean index makes shapes depend on data. Use torch.where.")
+        axes = list(given)
+        rest = [axis for axis in range(x.rank) if axis not in given]
+        self.order = axes + rest
+        self.ordered = x.permute(self.order)
+        self.row_shape = [x.size(axis) for axis in rest]
+        self.rows = self.ordered.reshape([product(map(x.size, axes)), *self.row_shape])
+        row: Size = 0
+        for axis, index in given.items():
+            row = row * x.size(axis) if isinstance(row, Value) else 0
+            row = row + from_front(index.to(torch.int64), x.size(axis))
+        self.row = x.net.value(row)
+        # The axes of the indices take the place of adjacent indexed axes, or else come first.
+        before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+        n = self.row.rank
+        self.result_order = [*range(n, n + before), *range(n), *range(n + before, n + len(rest))]
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+@converts("index.Tensor _unsafe_index.Tensor")
+def index(op: Op, x: Value, indices: list[Value | None]) -> Value:
+    indices = [part for given in indices for part in _mask_as_positions(given)]
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and given[0][1].dtype != torch.bool:
+        axis, positions = given[0]
+        return take(x, axis, from_front(positions, x.size(axis)))
+    indexed = _Indexed(x, indices)
+    return take(indexed.rows, 0, indexed.row).permute(indexed.result_order)
+
+
+def _mask_as_positions(index: Value | None) -> list[Value | None]:
+    if index is None or index.const is None or index.dtype != torch.bool:
+        return [index]
+    return [index.net.value(part) for part in index.const.nonzero(as_tuple=True)]
+
+
+@converts("index_put _unsafe_index_put")
+def index_put(op: Op, x: Value, indices: list[Value | None], new: Value, accumulate: bool) -> Value:
+    new, mask = new.to(x.dtype), indices[-1]
+    is_mask = mask is not None and mask.dtype == torch.bool and set(indices[:-1]) <= {None}
+    if mask is not None and is_mask and set(new.dims) <= {1}:  # x[mask] = number
+        mask = mask.reshape(mask.shape + [1] * (x.rank - mask.rank - len(indices) + 1))
+        return where(mask, x + new.reshape([]) if accumulate else new.reshape([]), x)
+    indexed = _Indexed(x, [part for given in indices for part in _mask_as_positions(given)])
+    shape = indexed.row.shape + indexed.row_shape
+    if new.rank > len(shape):
+        new = new.reshape(new.shape[new.rank - len(shape) :])
+    new = expand(new.lift(len(shape)).permute(_inverse(indexed.result_order)), shape)
+    new = new.reshape([product(indexed.row.shape), *indexed.row_shape])
+    row = indexed.row.reshape([-1])
+    if 0 in row.dims:
+        return x
+    if accumulate:
+        rows = _accumulate(indexed.rows, 0, along(row, 0, new.rank), new, "sum", True)
+    else:
+        rows = op.net.emit("scatter", indexed.rows, unsqueeze(row, 1), new, trt.ScatterMode.ND)
+    return rows.reshape(indexed.ordered.shape).permute(_inverse(indexed.order))
+
+
+@converts("scatter.src scatter.value")
+def scatter(op: Op, x: Value, dim: int, index: Value, new: Operand) -> Value:
+    if 0 in index.dims:
+        return x
+    data, index = x.lift(1), index.lift(1)
+    updates = _updates(op, index, new)
+    mode = trt.ScatterMode.ELEMENT
+    return op.net.emit("scatter", data, index, updates, mode, axis=x.axis(dim)).reshape(x.shape)
+
+
+def _updates(op: Op, index: Value, new: Operand) -> Value:
+    new = op.net.value(new, op.dtype)
+    return _crop(new, index) if new.rank else expand(new, index.shape)
+
+
+@converts("scatter_add scatter_reduce.two scatter.reduce scatter.value_reduce")
+def scatter_reduce(
+    op: Op,
+    x: Value,
+    dim: int,
+    index: Value,
+    new: Operand,
+    reduce: str = "sum",
+    include_self: bool = True,
+) -> Value:
+    if 0 in index.dims:
+        return x
+    data, index = x.lift(1), index.lift(1)
+    axis = data.axis(dim)
+    short = [a for a in range(data.rank) if a != axis and data.dims[a] != index.dims[a]]
+    widths = {a: (0, data.size(a) - index.size(a)) for a in short}
+    updates = movement.pad(_updates(op, index, new), widths)
+    index = movement.pad(index, widths, fill=-1)
+    kind = {"add": "sum", "multiply": "prod"}.get(reduce, reduce)
+    return _accumulate(data, axis, index, updates, kind, include_self).reshape(x.shape)
+
+
+def _accumulate(x: Value, axis: int, index: Value, new: Value, kind: str, own: bool) -> Value:
+    pairs = math.prod(abs(size) for size in (*x.dims, new.dims[axis]))
+    if pairs > MAX_PAIRS:
+        raise UnsupportedError(
+            f"TensorRT's scatter cannot accumulate, and doing without it takes {pairs} "
+            f"comparisons here; the limit is {MAX_PAIRS}."
+        )
+    if x.dtype == torch.bool:
+        x, new = x.to(torch.int32), new.to(torch.int32)
+    x, new = x.wide(), new.wide()
+    top = math.inf if x.is_float else torch.iinfo(x.dtype).max
+    name, neutral = {
+        "prod": ("PROD", 1),
+        "amax": ("MAX", -top),
+        "amin": ("MIN", top),
+    }.get(kind, ("SUM", 0))
+    hits = unsqueeze(index, axis).eq(along(arange(x.net, x.size(axis)), axis, x.rank + 1))
+    total = reduce(name, where(hits, unsqueeze(new, axis), neutral), axis + 1)
+    counts = reduce("SUM", hits.to(torch.int32), axis + 1)
+    if own:
+        total = reduce(name, movement.stack([expand(total, x.shape), x], 0), 0)
+    if kind == "mean":
+        divisor = maximum(counts + int(own), 1).to(x.dtype)
+        total = total / divisor if x.is_float else total // divisor
+    return where(counts > 0, total, x)
+
+
+@converts("masked_scatter")
+def masked_scatter(op: Op, x: Value, mask: Value, source: Value) -> Value:
+    shape = broadcast_shape([x, mask])
+    mask = expand(mask, shape)
+    taken = cumulative_sum(mask.reshape([-1]).to(torch.int32), 0)
+    return where(mask, take(source.reshape([-1]), 0, maximum(taken - 1, 0)).reshape(shape), x)
+
+
+@converts("one_hot")
+def one_hot(op: Op, x: Value, classes: Size) -> Value:
+    return unsqueeze(x, -1).eq(arange(op.net, classes))
+
+
+@converts("searchsorted.Tensor")
+def searchsorted(
+    op: Op, edges: Value, x: Value, *, right: bool, side: str | None = None, **_: object
+) -> Value:
+    # Counting needs no order, so a `sorter` changes nothing.
+    x, edges = unsqueeze(x, -1), unsqueeze(edges, -2) if edges.rank > 1 else edges
+    above = edges > x if right or side == "right" else edges >= x
+    return minimum(reduce("SUM", (~above).to(torch.int32), -1), edges.size(-1))
+
+
+@converts("bucketize.Tensor")
+def bucketize(op: Op, x: Value, edges: Value, *, right: bool, out_int32: bool) -> Value:
+    return searchsorted(op, edges, x, right=right)

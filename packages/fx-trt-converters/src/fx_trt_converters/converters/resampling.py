@@ -1,0 +1,155 @@
+"""Interpolation and grid sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..builder.arithmetic import matmul, minimum
+from ..builder.movement import arange, move_axis, take
+from ..builder.value import Size, Value
+from ..errors import UnsupportedError
+from ..library import trt
+from .table import Op, converts
+
+Scales = Sequence[float | None]
+
+
+def _target(
+    x: Value, sizes: list[Size] | None, scales: tuple[Any, ...]
+) -> tuple[list[Size], Scales]:
+    """The output sizes and scale factors, from either overload's arguments."""
+    factors = scales[0] if len(scales) == 1 and isinstance(scales[0], list) else scales
+    if sizes is not None:
+        return sizes, factors if len(factors) == len(sizes) else [None] * len(sizes)
+    sizes = []
+    for size, factor in zip(x.shape[2:], factors, strict=True):
+        numerator, denominator = float(factor).as_integer_ratio()
+        if isinstance(size, Value) and denominator > 1024:
+            raise UnsupportedError(
+                f"A dynamic size cannot be scaled by {factor} exactly. Give `size` instead."
+            )
+        sizes.append(
+            int(size * factor) if isinstance(size, int) else size * numerator // denominator
+        )
+    return sizes, factors
+
+
+def _resize(x: Value, sizes: list[Size], mode: str, coordinates: str, **settings: Any) -> Value:
+    layer = x.net.add(
+        "resize",
+        x,
+        resize_mode=getattr(trt.InterpolationMode, mode),
+        coordinate_transformation=getattr(trt.ResizeCoordinateTransformation, coordinates),
+        **settings,
+    )
+    shape = [*x.shape[:2], *sizes]
+    if all(isinstance(size, int) for size in shape):
+        layer.shape = shape
+    else:
+        layer.set_input(1, x.net.vector(shape).trt)
+    return x.net.output(layer)
+
+
+def _is_ratio(before: Size, after: Size, factor: float | None) -> bool:
+    """Whether the factor is the ratio of the sizes, which is all that TensorRT knows."""
+    if factor is None or float(factor).is_integer():
+        return True
+    return isinstance(before, int) and before * factor == after
+
+
+@converts(
+    *(
+        f"{name}{n}d {name}{n}d.vec"
+        for name in ("upsample_nearest", "_upsample_nearest_exact")
+        for n in (1, 2, 3)
+    )
+)
+def nearest(op: Op, x: Value, sizes: list[Size] | None, *scales: Any) -> Value:
+    sizes, factors = _target(x, sizes, scales)
+    rows = list(zip(x.shape[2:], sizes, factors, strict=True))
+    if x.is_float and all(_is_multiple(*row) for row in rows):
+        return _resize(
+            x, sizes, "NEAREST", "ASYMMETRIC", nearest_rounding=trt.ResizeRoundMode.FLOOR
+        )
+    # Elsewhere the choice of a neighbour hangs on how PyTorch rounds, so the indices are explicit.
+    for axis, (before, after, factor) in enumerate(rows, start=2):
+        if isinstance(before, int) and isinstance(after, int):
+            ramp = torch.arange(before, dtype=torch.float32)
+            index = op.net.value(_probe(op, ramp[None], axis - 2, after, factor)[0].long())
+        else:
+            step = op.net.value(before, torch.float32) / after if factor is None else 1 / factor
+            centres = arange(op.net, after).to(torch.float32) + (0.5 if "exact" in op.name else 0)
+            index = minimum((centres * step).to(torch.int64), before - 1)
+        x = take(x, axis, index)
+    return x
+
+
+def _is_multiple(before: Size, after: Size, factor: float | None) -> bool:
+    if factor is not None:
+        return float(factor).is_integer()
+    return isinstance(before, int) and isinstance(after, int) and after in (before, 2 * before)
+
+
+@converts(
+    *(
+        f"{name} {name}.vec"
+        for name in (
+            "upsample_linear1d",
+            "upsample_bilinear2d",
+            "upsample_trilinear3d",
+            "upsample_bicubic2d",
+            "_upsample_bilinear2d_aa",
+            "_upsample_bicubic2d_aa",
+        )
+    )
+)
+def smooth(op: Op, x: Value, sizes: list[Size] | None, corners: bool, *scales: Any) -> Value:
+    sizes, factors = _target(x, sizes, scales)
+    rows = list(zip(x.shape[2:], sizes, factors, strict=True))
+    if not op.name.endswith("_aa") and (corners or all(_is_ratio(*row) for row in rows)):
+        mode = "CUBIC" if "cubic" in op.name else "LINEAR"
+        if corners:
+            upper = trt.ResizeSelector.UPPER
+            return _resize(x, sizes, mode, "ALIGN_CORNERS", selector_for_single_pixel=upper)
+        return _resize(x, sizes, mode, "HALF_PIXEL")
+    # The filter is separable: along each axis it is a matrix, which PyTorch itself can give.
+    for axis, (before, after, factor) in enumerate(rows, start=2):
+        if not (isinstance(before, int) and isinstance(after, int)):
+            raise UnsupportedError(
+                "With dynamic sizes, interpolation converts only without antialiasing, and with "
+                "`size`, a whole `scale_factor` or `recompute_scale_factor=True`."
+            )
+        matrix = _probe(op, torch.eye(before), axis - 2, after, factor, corners)
+        x = move_axis(matmul(move_axis(x.wide(), axis, -1), op.net.value(matrix)), -1, axis)
+    return x
+
+
+def _probe(
+    op: Op, signals: torch.Tensor, axis: int, size: int, factor: float | None, *corners: bool
+) -> torch.Tensor:
+    """What the operator makes of each row of `signals`, laid along one spatial axis."""
+    axes = range(op.out.dim() - 2)
+    shape = [signals.shape[1] if a == axis else 1 for a in axes]
+    sizes = [size if a == axis else 2 for a in axes]
+    factors = [factor if a == axis else None for a in axes]
+    spread = signals.reshape(-1, 1, *shape).expand(-1, 1, *(-1 if a == axis else 2 for a in axes))
+    result = op.target.overloadpacket.default(spread.contiguous(), sizes, *corners, *factors)
+    picked: torch.Tensor = result[
+        (slice(None), 0, *(slice(None) if a == axis else 0 for a in axes))
+    ]
+    return picked
+
+
+@converts("grid_sampler grid_sampler_2d grid_sampler_3d")
+def grid_sample(op: Op, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
+    return op.net.emit(
+        "grid_sample",
+        x,
+        grid,
+        interpolation_mode=getattr(trt.InterpolationMode, ("LINEAR", "NEAREST", "CUBIC")[mode]),
+        sample_mode=getattr(trt.SampleMode, ("FILL", "CLAMP", "REFLECT")[padding]),
+        align_corners=corners,
+    )

@@ -1,0 +1,49 @@
+"""Every error that the package raises on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .findings import Unsupported
+
+
+class FxTrtError(RuntimeError):
+    """The base of all errors of this package."""
+
+
+class MissingTensorRTError(FxTrtError, ImportError):
+    """No TensorRT package is installed."""
+
+
+class InputError(FxTrtError, ValueError):
+    """An argument does not fit: a wrong type or shape, or a size outside the profile."""
+
+
+class TraceError(FxTrtError):
+    """The model cannot be captured as one graph for inference."""
+
+
+class ConversionError(FxTrtError):
+    """A converter failed, or TensorRT rejected the layers that it added."""
+
+
+class UnsupportedError(ConversionError):
+    """Operations have no TensorRT form. A converter raises this to refuse its node."""
+
+    def __init__(self, message: str, unsupported: Sequence[Unsupported] = ()) -> None:
+        super().__init__(message)
+        self.unsupported = tuple(unsupported)
+
+
+class BuildError(FxTrtError):
+    """TensorRT's builder made no engine."""
+
+
+class EngineError(FxTrtError):
+    """An engine cannot be loaded or run here."""
+
+
+class FormatError(FxTrtError, ValueError):
+    """A file is damaged, of another kind, or holds something that is refused."""

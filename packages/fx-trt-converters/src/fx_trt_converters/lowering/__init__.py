@@ -1,0 +1,1 @@
+"""Walks a traced graph and has each node converted."""

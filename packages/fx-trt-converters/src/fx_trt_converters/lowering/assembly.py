@@ -1,0 +1,133 @@
+"""Makes one TensorRT network from nodes of a program."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..builder.net import Net
+from ..builder.value import Value
+from ..errors import ConversionError, UnsupportedError
+from ..findings import Unsupported
+from ..library import take_errors, trt_type
+from ..signature import TensorInput
+from ..torch_internals import pytree
+from ..tracing.program import Program
+from ..tracing.source import label_of, place_of
+from .interpreter import Interpreter, refuse_tensor
+
+_MISSING = object()
+"""Stands for a value that TensorRT cannot hold."""
+
+
+@dataclass
+class Assembly:
+    """A network, or with `unsupported` nodes the record of an attempt at one."""
+
+    net: Net
+    inputs: list[TensorInput] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    values: dict[Node, Any] = field(default_factory=dict)
+    unsupported: dict[Node, Unsupported] = field(default_factory=dict)
+
+    def refuse(self, node: Node, reason: str) -> None:
+        place = dataclasses.asdict(place_of(node))
+        if node.op == "placeholder":
+            place["op"] = "input"
+        self.unsupported[node] = Unsupported(**place, reason=reason)
+
+
+def assemble_whole(program: Program) -> Assembly:
+    return assemble(program, program.inputs, program.calls, program.outputs)
+
+
+def assemble(
+    program: Program, inputs: Sequence[Node], calls: Sequence[Node], outputs: Sequence[Node]
+) -> Assembly:
+    """Convert `calls`. A refusal does not stop it, so that all of them are found in one pass."""
+    interpreter = Interpreter(Net(), program.profile)
+    assembly = Assembly(interpreter.net, values=interpreter.values)
+    for node, constant in program.constants.items():
+        interpreter.set_constant(node, constant)
+    for node in inputs:
+        fake = node.meta["val"]
+        try:
+            refuse_tensor(fake)
+        except UnsupportedError as refusal:
+            assembly.refuse(node, str(refusal))
+        spec = TensorInput(label_of(node), fake.dtype, program.profile.extents(fake))
+        assembly.inputs.append(spec)
+        assembly.values[node] = _add_input(assembly.net, spec.name, fake, spec)
+    for node in calls:
+        try:
+            if any(assembly.values[source] is _MISSING for source in node.all_input_nodes):
+                raise UnsupportedError(_why_missing(node))
+            interpreter.convert(node)
+        except UnsupportedError as refusal:
+            if node.target is not operator.getitem:
+                assembly.refuse(node, str(refusal))
+            assembly.values[node] = _stand_in(assembly.net, node, program)
+    for node in outputs:
+        value = assembly.values[node]
+        if isinstance(value, Value) and value.const is not None:
+            try:
+                refuse_tensor(value.const)
+            except UnsupportedError as refusal:
+                assembly.refuse(node, str(refusal))
+    if not assembly.unsupported:
+        for index, node in enumerate(outputs):
+            _mark_output(assembly, node, f"output_{index}")
+    return assembly
+
+
+def _why_missing(node: Node) -> str:
+    for fake in pytree.tree_leaves([source.meta.get("val") for source in node.all_input_nodes]):
+        if isinstance(fake, torch.Tensor):
+            refuse_tensor(fake)
+    return "It reads a size or number that depends on the values in a tensor."
+
+
+def _add_input(net: Net, name: str, fake: Any, spec: TensorInput | None = None) -> Any:
+    try:
+        refuse_tensor(fake)
+    except UnsupportedError:
+        return _MISSING
+    dims = [size if isinstance(size, int) else -1 for size in fake.shape]
+    tensor = net.definition.add_input(name, trt_type(fake.dtype), dims)
+    if tensor is None:
+        raise ConversionError(f"TensorRT rejected input '{name}': {take_errors()}")
+    for axis, extent in enumerate(spec.extents if spec else ()):
+        if extent.symbol:  # Axes of one name are known to be equal.
+            tensor.set_dimension_name(axis, f"{extent.factor}*{extent.symbol}+{extent.offset}")
+    return Value(net, tensor)
+
+
+def _stand_in(net: Net, node: Node, program: Program) -> Any:
+    """Inputs in place of a refused node's results, so that the nodes after it can be tried."""
+
+    def stand_in(fake: Any) -> Any:
+        if not isinstance(fake, torch.Tensor) or not program.profile.covers(fake):
+            return _MISSING
+        return _add_input(net, f"stand-in {net.definition.num_inputs}", fake)
+
+    return pytree.tree_map(stand_in, node.meta.get("val"))
+
+
+def _mark_output(assembly: Assembly, node: Node, name: str) -> None:
+    net = assembly.net
+    value = net.value(assembly.values[node])
+    # An input cannot be an output too, and no tensor can be two outputs.
+    if value.const is not None or value.trt.is_network_input or value.trt.is_network_output:
+        value = net.emit("identity", value)
+    taken = {spec.name for spec in assembly.inputs}
+    while name in taken:
+        name += "_"
+    value.trt.name = name
+    net.definition.mark_output(value.trt)
+    assembly.outputs.append(name)

@@ -1,0 +1,96 @@
+"""Reads the layers back from a real `INetworkDefinition`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import InputError
+from ..library import TORCH_TYPES, take_errors
+from .plan import RULES, Layer, Plan, Port
+from .raw_weights import view
+
+
+def read(definition: Any) -> Plan:
+    """The layers that outputs and assertions depend on. Weights are views, not copies."""
+    if type(definition).__name__ != "INetworkDefinition":
+        raise InputError(
+            f"Expected a TensorRT INetworkDefinition, got {type(definition).__name__}. "
+            "For the result of `convert`, pass its `.definition`."
+        )
+    library = sys.modules[type(definition).__module__]
+    layers = [definition.get_layer(index) for index in range(definition.num_layers)]
+    makers = {
+        layer.get_output(i).name: index
+        for index, layer in enumerate(layers)
+        for i in range(layer.num_outputs)
+    }
+    outputs = tuple(definition.get_output(i).name for i in range(definition.num_outputs))
+    roots = [index for index, layer in enumerate(layers) if layer.type.name == "ASSERTION"]
+    roots += [makers[name] for name in outputs if name in makers]
+
+    # Inputs can be set after a layer is added, so the network's own order is not enough.
+    seen: dict[int, Layer] = {}
+    ordered: dict[int, Layer] = {}
+    pending = roots[::-1]
+    while pending:
+        index = pending[-1]
+        if index in seen:
+            ordered.setdefault(pending.pop(), seen[index])
+        else:
+            seen[index] = _layer(library, layers[index])
+            sources = [makers[name] for name in seen[index].inputs if name in makers]
+            pending += [source for source in reversed(sources) if source not in seen]
+    inputs = tuple(_port(definition.get_input(i)) for i in range(definition.num_inputs))
+    take_errors()  # Reading an attribute that an input overrides logs a complaint.
+    return Plan(inputs, tuple(ordered.values()), outputs)
+
+
+def _port(tensor: Any) -> Port:
+    if tensor.dtype.name not in TORCH_TYPES:
+        raise NotImplementedError(
+            f"The CPU evaluator does not know type {tensor.dtype.name} of tensor '{tensor.name}'."
+        )
+    try:
+        return Port(tensor.name, TORCH_TYPES[tensor.dtype.name], tuple(tensor.shape))
+    except (ValueError, RuntimeError):
+        raise InputError(f"TensorRT finds the network invalid: {take_errors()}") from None
+
+
+def _layer(library: Any, layer: Any) -> Layer:
+    kind = layer.type.name
+    if kind not in RULES:
+        raise NotImplementedError(f"The CPU evaluator does not know {kind} layer '{layer.name}'.")
+    rule = RULES[kind]
+    tensors = [layer.get_input(i) for i in range(layer.num_inputs)]
+    outputs = tuple(_port(layer.get_output(i)) for i in range(layer.num_outputs))
+    if rule.settings:
+        layer.__class__ = getattr(library, rule.interface)  # The bindings return a bare ILayer.
+    owner = layer.attention if kind == "ATTENTION_INPUT" else layer
+    settings = {name: _plain(owner, name) for name in rule.settings}
+    inputs = tuple(None if tensor is None else tensor.name for tensor in tensors)
+    return Layer(kind, layer.name, inputs, outputs, settings)
+
+
+def _plain(owner: Any, name: str) -> Any:
+    """An attribute as plain data; None if it is unset, or newer than this TensorRT."""
+    if name == "causal" and hasattr(type(owner), "causal_kind"):
+        return None  # Deprecated there.
+    try:
+        value = getattr(owner, name, None)
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if hasattr(value, "__members__"):
+            return value.name
+        if type(value).__name__ == "ITensor":
+            return value.name
+        if type(value).__name__ == "Weights":
+            return view(value)
+        if isinstance(value, np.ndarray):
+            return torch.from_numpy(value if value.flags.writeable else value.copy())
+        return tuple(value)
+    except ValueError:  # Older versions give dimensions of length -1 for "unset".
+        return None

@@ -1,0 +1,130 @@
+"""Every use of PyTorch's private API for tracing. A test fails clearly when one of them changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+
+def schema_of(target: Any) -> Any:
+    """The schema of an operator's overload; None for anything else."""
+    return getattr(target, "_schema", None)
+
+
+def named_arguments(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of an operator by name, in the order of its schema, with the defaults."""
+    return {
+        formal.name: args[i] if i < len(args) else kwargs.get(formal.name, formal.default_value)
+        for i, formal in enumerate(schema_of(target).arguments)
+    }
+
+
+def storage_of(tensor: torch.Tensor) -> int | None:
+    """A number that views of the same memory share, even fake ones."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else None
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A counter that every write in place raises."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_model_state(placeholder: Node) -> bool:
+    """Whether an input of a `torch.compile` graph is a parameter or buffer of a module."""
+    if isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter):
+        return True
+    return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", {})
+
+
+def expression_of(size: Any) -> Any:
+    """The SymPy expression of a symbolic number."""
+    return size.node.expr
+
+
+def hint_of(size: Any) -> Any:
+    """The value that a symbolic number had in the example, or None if it depends on data."""
+    return size.node.hint if hasattr(size, "node") else size
+
+
+def size_guards(program: torch.export.ExportedProgram) -> list[str]:
+    """Python conditions on input sizes under which the graph was traced."""
+    return list(program._guards_code)
+
+
+def decomposition_of(target: Any) -> Callable[..., Any] | None:
+    """PyTorch's own definition of an operator in terms of others."""
+    from torch._decomp import decomposition_table
+
+    if schema_of(target) is None:
+        return None
+    if is_composite(target):
+        return target.decompose  # type: ignore[no-any-return]
+    return decomposition_table.get(target)
+
+
+def trace_call(
+    function: Callable[..., Any], examples: Sequence[Any]
+) -> tuple[torch.fx.GraphModule, list[Any]]:
+    """Trace a function of fake tensors and sizes into ATen operations.
+
+    Also returns the conditions on the original symbols that the trace relied on. It runs in a
+    shape environment of its own, so that it cannot narrow the symbols of the caller's graph.
+    """
+    import sympy
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.source import ConstantSource
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    environment = ShapeEnv()
+    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
+    twins: dict[Any, Any] = {}
+    originals: dict[Any, Any] = {}
+
+    def twin(size: Any) -> Any:
+        if isinstance(size, torch.SymFloat | torch.SymBool):
+            raise NotImplementedError("an argument is computed from dynamic sizes")
+        if not isinstance(size, torch.SymInt):
+            return size
+        expression, hint = expression_of(size), hint_of(size)
+        if expression.is_number:
+            return int(expression)
+        if expression not in twins:
+            source = ConstantSource(f"size{len(twins)}")
+            symbol = environment.create_symbol(hint, source, DimDynamic.DYNAMIC, positive=None)
+            twins[expression] = environment.create_symintnode(symbol, hint=hint, source=source)
+            originals[symbol] = expression
+            if hint in (0, 1):  # PyTorch takes these for constants.
+                fixed.append(sympy.Eq(expression, hint))
+        return twins[expression]
+
+    def fake(example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return twin(example)
+        sizes = [twin(size) for size in example.shape]
+        with mode:
+            return torch.empty(sizes, dtype=example.dtype)
+
+    fixed: list[Any] = []
+    fakes = [fake(example) for example in examples]
+    # With oneDNN on, recurrent layers are defined as one opaque kernel.
+    had_onednn = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        with mode, enable_python_dispatcher():
+            module = make_fx(torch.func.functionalize(function), tracing_mode="real")(*fakes)
+    finally:
+        torch._C._set_mkldnn_enabled(had_onednn)
+    return module, fixed + [guard.expr.xreplace(originals) for guard in environment.guards]
+
+
+def is_composite(target: Any) -> bool:
+    """Whether an operator has no kernel of its own, only a definition in terms of others."""
+    return schema_of(target) is not None and bool(target._can_decompose())

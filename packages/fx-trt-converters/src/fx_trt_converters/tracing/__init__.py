@@ -1,0 +1,1 @@
+"""Captures a model as one flat graph of ATen operations."""

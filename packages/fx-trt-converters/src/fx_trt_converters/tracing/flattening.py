@@ -1,0 +1,97 @@
+"""Copies an exported graph into a flat one of our own, leaving the original as it was."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from ..errors import TraceError
+from .mutation import functional_twin, needs_functionalization, writes
+from .source import name_of
+from .training import refuse_training
+
+aten = torch.ops.aten
+# Checks of metadata hold by construction, and an engine cannot raise on its data.
+_DROPPED = (aten._assert_tensor_metadata, aten._assert_async, aten.sym_constrain_range_for_size)
+
+
+class Flattened:
+    """The graph with weights as constants, nested regions inlined and writes made functional."""
+
+    def __init__(self, exported: ExportedProgram) -> None:
+        refuse_training(exported.graph_module)
+        self._copy_program(exported)
+        if self._autocasts or needs_functionalization(self.graph):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code.
+                self._copy_program(exported.run_decompositions({}))
+        for node in filter(writes, self.graph.nodes):
+            node.target = functional_twin(node.target) or node.target
+
+    def _copy_program(self, exported: ExportedProgram) -> None:
+        self.graph = Graph()
+        self.constants: dict[Node, Any] = {}
+        self.inputs: list[Node] = []
+        self.notes: list[str] = []
+        self.bounds = exported.range_constraints
+        self._autocasts = False
+        state = {**exported.state_dict, **exported.constants}
+        arguments = []
+        placeholders = exported.graph.find_nodes(op="placeholder")
+        for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
+            if spec.kind == InputKind.USER_INPUT:
+                copy = self.graph.placeholder(node.name)
+                self.inputs.append(copy)
+            else:
+                copy = self._constant(node.name, state.get(spec.target or ""))
+            copy.meta = dict(node.meta)
+            arguments.append(copy)
+        results = self._inline(exported.graph_module, arguments)
+        self.outputs: list[Any] = []
+        for result, out in zip(results, exported.graph_signature.output_specs, strict=True):
+            if out.kind == OutputKind.USER_OUTPUT:
+                self.outputs.append(result)
+            elif out.kind == OutputKind.USER_INPUT_MUTATION:
+                self.notes.append(
+                    f"The model overwrites its input '{out.target}'. The converted one does not."
+                )
+            elif out.kind != OutputKind.TOKEN:
+                raise TraceError(
+                    f"The model changes '{out.target}' when it runs, and an engine keeps no state "
+                    "between calls. Call `model.eval()`, or pass the state in and return it."
+                )
+        self.graph.output(self.outputs)
+
+    def _constant(self, name: str, value: Any) -> Node:
+        node = self.graph.create_node("get_attr", name, name=name)
+        self.constants[node] = value.detach() if isinstance(value, torch.Tensor) else value
+        return node
+
+    def _inline(self, module: GraphModule, arguments: list[Any]) -> Any:
+        copies: dict[Node, Any] = {}
+        remaining = iter(arguments)
+        for node in module.graph.nodes:
+            args: Any = map_arg(node.args, copies.__getitem__)
+            if node.op == "placeholder":
+                copies[node] = next(remaining)
+            elif node.op == "output":
+                return args[0]
+            elif node.op == "get_attr":
+                copies[node] = self._constant(node.name, operator.attrgetter(node.target)(module))
+            elif name_of(node.target) == "wrap_with_set_grad_enabled":
+                copies[node] = self._inline(self.constants[args[1]], args[2:])
+            elif name_of(node.target) == "wrap_with_autocast":
+                self._autocasts |= bool(args[2])  # The casts appear only on functionalization.
+                copies[node] = self._inline(self.constants[args[4]], args[5:])
+            elif node.target is operator.getitem and not isinstance(args[0], Node):
+                copies[node] = args[0][args[1]]
+            elif getattr(node.target, "overloadpacket", None) not in _DROPPED:
+                copies[node] = self.graph.node_copy(node, copies.__getitem__)
+        raise TraceError("The exported graph has no output.")

@@ -1,0 +1,51 @@
+"""Finds the module and the line of source behind a node or an exception."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..findings import Place
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in \S+(?:\n {4}(.*))?')
+_TORCH = Path(torch.__file__).parent
+_OURS = Path(__file__).parents[1]
+
+
+def _is_framework(file: str) -> bool:
+    path = Path(file)
+    # A graph may come from another machine, where torch lived elsewhere.
+    installed = re.search(r"-packages[\\/]torch[\\/]", file) is not None
+    return installed or path.is_relative_to(_TORCH) or path.is_relative_to(_OURS)
+
+
+def name_of(target: Any) -> str:
+    """An operator or function as users know it, such as 'aten.add.Tensor'."""
+    return str(target) if hasattr(target, "overloadpacket") else getattr(target, "__name__", "?")
+
+
+def label_of(node: Node) -> str:
+    """A node's name; for an input the model's own, which FX changes if it is like `input`."""
+    return str(node.target) if node.op == "placeholder" else node.name
+
+
+def place_of(node: Node) -> Place:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not _is_framework(frame[0])]
+    file, line, code = (own or frames or [("", "", "")])[-1]
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    module = node.meta.get("module_path", stack[-1][0] if stack else "")
+    source = f"{file}:{line}" if file else ""
+    return Place(node.name, name_of(node.target), module, source, code.strip())
+
+
+def last_user_line(error: BaseException) -> str:
+    """' at file:line (code)' for the innermost frame outside PyTorch, or ''."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not _is_framework(f.filename) and not f.filename.startswith("<")]
+    return f" at {own[-1].filename}:{own[-1].lineno} (`{own[-1].line}`)" if own else ""
