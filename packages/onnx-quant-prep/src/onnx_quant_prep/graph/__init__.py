@@ -1,0 +1,1 @@
+"""Reading, naming and walking ONNX graphs."""

@@ -1,0 +1,66 @@
+"""A selection, as arguments that ONNX Runtime's own quantizers honour."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from onnx import NodeProto
+
+from onnx_quant_prep.errors import InputError
+from onnx_quant_prep.graph.loading import ModelSource, load
+from onnx_quant_prep.graph.naming import fresh
+from onnx_quant_prep.graph.walk import all_nodes, bodies
+from onnx_quant_prep.preprocessor import QuantizationPreprocessor, node_names, select
+from onnx_quant_prep.selection import Selection, Unrestricted
+
+# What dynamic mode appends to a Gemm's name when it splits the node up.
+_GEMM_PARTS = ("_MatMul", "_Add", "_Transpose")
+
+
+def onnxruntime_arguments(
+    model: ModelSource,
+    selection: QuantizationPreprocessor | tuple[Iterable[str] | None, Iterable[str] | None],
+    *,
+    mode: Literal["static", "dynamic"],
+) -> dict[str, Any]:
+    """Keyword arguments for `quantize_static` or `quantize_dynamic`, the model among them.
+
+    `selection` is a preprocessor, or `(to_quantize, to_exclude)` as `collect` returns it. In a
+    pair of your own, None includes every node and an empty set includes none. The model is a copy
+    in which every node has a name of its own, and an unknown name raises `UnknownNodeError`.
+    """
+    if mode not in ("static", "dynamic"):
+        raise InputError(f"mode is 'static' or 'dynamic', not {mode!r}.")
+    loaded = load(model)
+    loaded.read_external_data()
+    if isinstance(selection, QuantizationPreprocessor):
+        chosen = select(selection, loaded)
+    else:
+        include, exclude = selection
+        everything = include is None or (isinstance(include, Unrestricted) and not include)
+        chosen = Selection(
+            None if everything else node_names(include, loaded.proto),
+            node_names(exclude, loaded.proto),
+        )
+
+    nodes = list(all_nodes(loaded.proto.graph))
+    allowed = [chosen.allows(node.name) for node in nodes]
+    if mode == "dynamic":
+        _make_room_for_gemm_parts(nodes)
+    # Both lists are complete, so an empty include list cannot come to mean "all".
+    arguments: dict[str, Any] = {"nodes_to_quantize": [], "nodes_to_exclude": []}
+    for node, is_allowed in zip(nodes, allowed, strict=True):
+        suffixes = ("", *_GEMM_PARTS) if mode == "dynamic" and node.op_type == "Gemm" else ("",)
+        names = arguments["nodes_to_quantize" if is_allowed else "nodes_to_exclude"]
+        names += [node.name + suffix for suffix in suffixes]
+    if mode == "dynamic" and any(map(bodies, nodes)):
+        arguments["extra_options"] = {"EnableSubgraph": True}
+    return {"model_input": loaded.proto, **arguments}
+
+
+def _make_room_for_gemm_parts(nodes: list[NodeProto]) -> None:
+    """Rename any node that is already called what a part of a Gemm will be."""
+    parts = {n.name + suffix for n in nodes if n.op_type == "Gemm" for suffix in _GEMM_PARTS}
+    taken = parts | {node.name for node in nodes}
+    for node in nodes:
+        if node.name in parts:
+            node.name = fresh(node.name, taken)

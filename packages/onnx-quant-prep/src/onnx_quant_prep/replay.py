@@ -1,0 +1,71 @@
+"""Applying a recipe to a model without a search."""
+
+from onnx_quant_prep.discovery import Survey
+from onnx_quant_prep.errors import InputError, unknown_node
+from onnx_quant_prep.findings import NodeReport
+from onnx_quant_prep.recipe import Recipe
+from onnx_quant_prep.scheme import MODES, Backend, Plan, Scheme
+from onnx_quant_prep.search.bench import Bench
+from onnx_quant_prep.search.calibration import calibrate
+from onnx_quant_prep.search.explain import skipped_reports
+from onnx_quant_prep.search.options import Fitter
+from onnx_quant_prep.search.stages import cut
+from onnx_quant_prep.sites import Site
+
+
+def check_fit(recipe: Recipe, found: Survey) -> None:
+    """The recipe must name sites of this model, and all or none of those that share a weight."""
+    sites = {site.name: site for site in found.sites}
+    reasons = {each.node.name: each.reason for each in found.skipped}
+    if not recipe.plan:
+        raise InputError("the recipe quantizes no node.")
+    for name, scheme in recipe.plan.items():
+        if name in reasons:
+            raise InputError(f"the recipe's node {name!r} cannot be quantized: {reasons[name]}.")
+        if name not in sites:
+            raise unknown_node("with a weight has the recipe's name", name, sites)
+        if scheme.mode not in MODES[recipe.backend.format, sites[name].kind]:
+            raise InputError(f"the recipe's mode {scheme.mode!r} does not apply to {name!r}.")
+    for unit in found.units:
+        if len({site.name in recipe.plan for site in unit}) > 1:
+            names = ", ".join(site.name for site in unit)
+            raise InputError(f"{names} share a weight, so the recipe must list all or none.")
+
+
+def is_complete(site: Site, scheme: Scheme, backend: Backend) -> bool:
+    """Whether the scheme holds all the calibration that its mode needs, in the site's sizes."""
+    if site.kind == "table":
+        return scheme.divisor is None and scheme.mean is None
+    static = scheme.mode == "static"
+    needs_reach = static and site.kind == "conv" and backend.format == "integer"
+    expected = (
+        (scheme.mean, site.in_channels),
+        (scheme.divisor, None if scheme.alpha is None else site.in_channels),
+        (scheme.output_reach, site.out_channels if needs_reach else None),
+    )
+    sized = all((None if vector is None else len(vector)) == size for vector, size in expected)
+    return sized and static == (scheme.input_range is not None)
+
+
+def recalibrate(recipe: Recipe, found: Survey, bench: Bench) -> Plan:
+    """The same modes and strengths, fitted to the weights and samples at hand."""
+    units = [unit for unit in found.units if unit[0].name in recipe.plan]
+    sites = [site for unit in units for site in unit]
+    calibration = calibrate(cut(bench.model, sites), bench.samples.search, bench.progress)
+    for site in sites:
+        if problem := calibration.problem(site.name):
+            raise InputError(f"cannot calibrate {site.name!r}: {problem}. Give other samples.")
+    fitter = Fitter(units, calibration, recipe.backend)
+    return {
+        site.name: fitter.scheme(site, recipe.plan[site.name].mode, recipe.plan[site.name].alpha)
+        for site in sites
+    }
+
+
+def recipe_reports(recipe: Recipe, found: Survey) -> list[NodeReport]:
+    reports = []
+    for site in found.sites:
+        scheme = str(recipe.plan[site.name]) if site.name in recipe.plan else None
+        reason = None if scheme else recipe.reasons.get(site.name, "not in the recipe")
+        reports.append(NodeReport(site.name, site.node.op_type, site.module, scheme, reason))
+    return reports + skipped_reports(found.skipped)

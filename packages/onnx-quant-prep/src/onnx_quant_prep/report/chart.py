@@ -1,0 +1,74 @@
+"""The accuracy-against-speed curve as inline SVG."""
+
+import math
+from dataclasses import dataclass
+
+from onnx_quant_prep.findings import CurvePoint
+
+_WIDTH, _HEIGHT = 880, 340
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 24, 16, 48
+# Nearly exact points would squeeze the part of the curve where decisions are made.
+_SHOWN_RANGE_DB = 40
+
+
+@dataclass
+class _Axis:
+    ticks: list[float]
+    start: float
+    end: float
+
+    def __call__(self, value: float) -> float:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(self.start + min(share, 1) * (self.end - self.start), 1)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    span = max(high - low, 0.1)
+    power = 10 ** math.floor(math.log10(span / 6))
+    step = next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 8)
+    first, last = math.floor(low / step - 0.05), math.ceil(high / step + 0.05)
+    return [round(count * step, 6) for count in range(first, last + 1)]
+
+
+def render_chart(curve: list[CurvePoint], target: float | None) -> str:
+    levels = [point.sqnr for point in curve] + ([] if target is None else [target])
+    wanted = [p.sqnr for p in curve if p.chosen] + [min(levels) + _SHOWN_RANGE_DB, target or 0]
+    speeds = [1.0, *(point.speedup for point in curve)]
+    x = _Axis(_ticks(min(speeds), max(speeds)), _LEFT, _WIDTH - _RIGHT)
+    y = _Axis(_ticks(min(levels), min(max(levels), max(wanted))), _HEIGHT - _BOTTOM, _TOP)
+
+    shapes = []
+    for tick in y.ticks:
+        shapes.append(_line("grid", x.start, y(tick), x.end, y(tick)))
+        shapes.append(_text(x.start - 8, y(tick) + 4, f"{tick:g}", "end"))
+    shapes += [_text(x(tick), y.start + 18, f"{tick:g}×") for tick in x.ticks]
+    shapes.append(_line("baseline", x(1), y.start, x(1), y.end))
+    shapes.append(_text((x.start + x.end) / 2, _HEIGHT - 6, "speed-up over float"))
+    label = _text(-(y.start + y.end) / 2, 14, "SQNR of the worst output (dB)")
+    shapes.append(f'<g transform="rotate(-90)">{label}</g>')
+    if target is not None:
+        shapes.append(_line("target", x.start, y(target), x.end, y(target)))
+        shapes.append(_text(x.start + 6, y(target) - 6, f"target {target:g} dB", "start"))
+
+    shown = [point for point in curve if point.sqnr <= y.ticks[-1]]
+    path = " ".join(f"{x(p.speedup)},{y(p.sqnr)}" for p in shown if not p.measured)
+    shapes.append(f'<polyline class="predicted" points="{path}"/>')
+    for point in sorted((p for p in shown if p.measured), key=lambda p: p.chosen):
+        kind, radius = ("chosen", 8) if point.chosen else ("measured", 4.5)
+        title = f"{point.quantized_nodes} nodes: {point.sqnr:.1f} dB at {point.speedup:.2f}×"
+        shapes.append(
+            f'<circle class="{kind}" cx="{x(point.speedup)}" cy="{y(point.sqnr)}" r="{radius}">'
+            f"<title>{title}</title></circle>"
+        )
+    return (
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Accuracy against speed">'
+        f"{''.join(shapes)}</svg>"
+    )
+
+
+def _line(kind: str, x1: float, y1: float, x2: float, y2: float) -> str:
+    return f'<line class="{kind}" x1="{x1}" y1="{y1}" x2="{x2}" y2="{y2}"/>'
+
+
+def _text(x: float, y: float, content: str, anchor: str = "middle") -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{content}</text>'

@@ -1,0 +1,57 @@
+"""MatMul and Gemm in INT8. Their outputs stay float."""
+
+import numpy as np
+from onnx import TensorProto
+
+from onnx_quant_prep.rewrite.emitter import Emitter
+from onnx_quant_prep.rewrite.qdq import fake_quantized, stored_weight
+from onnx_quant_prep.rewrite.rounding import TINY, Rounded, round_weight, unsigned_grid
+from onnx_quant_prep.scheme import Scheme
+from onnx_quant_prep.sites import Site
+
+
+def emit_matmul(emit: Emitter, site: Site, scheme: Scheme) -> None:
+    weight = round_weight(site, scheme, pair_safe=not emit.backend.assume_vnni)
+    value = site.input
+    if site.input_permutation:
+        value = emit.op("Transpose", value, perm=site.input_permutation)
+    value = emit.smoothed(site, value, scheme.divisor)
+
+    if emit.backend.format == "qdq":
+        value = fake_quantized(emit, value, scheme)
+        matrix = stored_weight(emit, weight.values.T, weight.scale, axis=1)
+        value = emit.like(site.node, "MatMul", value, matrix)
+    elif scheme.mode == "per-row":
+        peak = emit.reduce_last("ReduceMax", emit.op("Abs", value))
+        peak = emit.op("Add", peak, emit.constant(TINY))
+        value = emit.op("Mul", value, emit.op("Reciprocal", peak))
+        value = emit.op("Mul", _integer_product(emit, site, scheme, value, weight), peak)
+    else:
+        value = _integer_product(emit, site, scheme, value, weight)
+
+    if weight.bias is not None:
+        adds = [node for node in site.absorbed if node.op_type == "Add"]
+        inputs = value, emit.constant(weight.bias)
+        value = emit.like(adds[0], "Add", *inputs) if adds else emit.op("Add", *inputs)
+    if site.output_permutation:
+        value = emit.op("Transpose", value, perm=site.output_permutation)
+    if site.addend:
+        addend, beta = site.addend
+        if beta != 1:
+            addend = emit.op("Mul", addend, emit.constant(beta, np.float32))
+        emit.op("Add", value, addend)
+    emit.finish(site.output)
+
+
+def _integer_product(emit: Emitter, site: Site, scheme: Scheme, value: str, weight: Rounded) -> str:
+    """The dynamic form is the pattern that ONNX Runtime fuses into one kernel."""
+    if scheme.mode == "static":
+        step, zero_point = unsigned_grid(scheme)
+        zero, scale = emit.constant(zero_point), emit.constant(step * weight.scale)
+        value = emit.op("QuantizeLinear", value, emit.constant(step), zero)
+    else:
+        value, step_name, zero = emit.ops("DynamicQuantizeLinear", 3, value)
+        scale = emit.unshared("Mul", step_name, emit.constant(weight.scale))
+    matrix, no_offset = emit.constant(weight.values.T), emit.constant(0, np.int8)
+    product = emit.like(site.node, "MatMulInteger", value, matrix, zero, no_offset)
+    return emit.op("Mul", emit.op("Cast", product, to=TensorProto.FLOAT), scale)

@@ -1,0 +1,1 @@
+"""The user's samples: read in any form, checked against the model, split and kept on disk."""

@@ -1,0 +1,1 @@
+"""Deciding what to quantize: calibrate, rank, then search."""

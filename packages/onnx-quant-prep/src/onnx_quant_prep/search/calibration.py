@@ -1,0 +1,109 @@
+"""Per-channel statistics of what flows into each site, gathered a batch at a time."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnx_quant_prep.graph.index import Array
+from onnx_quant_prep.progress import Progress
+from onnx_quant_prep.runtime import Session
+from onnx_quant_prep.samples.split import Batches
+from onnx_quant_prep.search.stages import Stage
+from onnx_quant_prep.search.taps import Tap, Tapper, input_tap, output_tap
+
+_KEPT_ROWS = 64
+
+
+class Statistics:
+    """Of a [rows, channels] stream. `kept` is a uniform sample of its rows."""
+
+    def __init__(self, channels: int) -> None:
+        self.count, self.finite = 0, True
+        self.low, self.high = np.zeros(channels, np.float32), np.zeros(channels, np.float32)
+        self.kept = np.zeros((0, channels), np.float32)
+        self._sum, self._squares = np.zeros(channels), np.zeros(channels)
+        self._tickets = np.zeros(0)
+        self._random = np.random.default_rng(0)
+
+    def update(self, rows: Array) -> None:
+        if not len(rows):
+            return
+        low, high = rows.min(axis=0), rows.max(axis=0)
+        # Larger values would overflow the squares, and no 8-bit grid is of use for them.
+        if not (low > -1e15).all() or not (high < 1e15).all():
+            self.finite = False
+            return
+        self.count += len(rows)
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        self._sum += rows.sum(axis=0)
+        self._squares += np.einsum("rc,rc->c", rows, rows)
+        tickets = self._random.random(len(rows))
+        drawn = np.argsort(tickets)[:_KEPT_ROWS]
+        tickets = np.concatenate([self._tickets, tickets[drawn]])
+        winners = np.argsort(tickets)[:_KEPT_ROWS]
+        self._tickets = tickets[winners]
+        self.kept = np.concatenate([self.kept, rows[drawn]])[winners]
+
+    @property
+    def peak(self) -> Array:
+        peak: Array = np.maximum(self.high, -self.low)
+        return peak
+
+    @property
+    def mean(self) -> Array:
+        return (self._sum / self.count).astype(np.float32)
+
+    @property
+    def power(self) -> Array:
+        return (self._squares / self.count).astype(np.float32)
+
+
+@dataclass
+class Calibration:
+    """By node name. Tables have no entry, and only Convs have `outputs`."""
+
+    inputs: dict[str, Statistics] = field(default_factory=dict)
+    outputs: dict[str, Statistics] = field(default_factory=dict)
+
+    def rows(self, name: str) -> int:
+        """How many vectors the node's weight was applied to."""
+        seen = self.outputs.get(name) or self.inputs.get(name)
+        return seen.count if seen else 0
+
+    def problem(self, name: str) -> str | None:
+        """Why the node cannot be quantized on this evidence."""
+        seen = [found[name] for found in (self.inputs, self.outputs) if name in found]
+        if not all(each.finite for each in seen):
+            return "its input holds NaN, infinity or values past 1e15"
+        return None if all(each.count for each in seen) else "no sample reaches it"
+
+
+def calibrate(stages: list[Stage], batches: Batches, progress: Progress) -> Calibration:
+    calibration = Calibration()
+    probes = [_probe(stage, calibration) for stage in stages]
+    for feed in progress.over(batches.feeds, "Calibrating", len(batches.feeds)):
+        values = feed
+        for stage, (session, taps) in zip(stages, probes, strict=True):
+            values = values | session.run(values)
+            for name, tap, statistics in taps:
+                statistics.update(tap.rows(values[name], raw=name == tap.value))
+            values = stage.keep(values)
+    return calibration
+
+
+def _probe(
+    stage: Stage, calibration: Calibration
+) -> tuple[Session, list[tuple[str, Tap, Statistics]]]:
+    model = stage.model.copy()
+    tapper, taps = Tapper(model), []
+    for site in stage.sites:
+        wanted = [] if site.kind == "table" else [(input_tap(site), calibration.inputs)]
+        if site.kind == "conv":
+            wanted.append((output_tap(site), calibration.outputs))
+        for tap, found in wanted:
+            found[site.name] = Statistics(tap.channels)
+            taps.append((tapper.expose(tap), tap, found[site.name]))
+    if len(model.proto.graph.output) == len(stage.model.proto.graph.output):
+        return stage.session, taps
+    stage.release()
+    return Session(model), taps

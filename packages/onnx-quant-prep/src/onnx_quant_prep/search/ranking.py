@@ -1,0 +1,132 @@
+"""The error and the time of each option, measured with one unit quantized at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_quant_prep.errors import ModelRunError
+from onnx_quant_prep.fidelity import Part, as_array, decibels, powers
+from onnx_quant_prep.graph.index import Array
+from onnx_quant_prep.graph.model import Model
+from onnx_quant_prep.progress import Progress
+from onnx_quant_prep.rewrite import rewrite
+from onnx_quant_prep.runtime import Session, Values, time_runs
+from onnx_quant_prep.samples.split import Batches
+from onnx_quant_prep.scheme import Backend, Plan
+from onnx_quant_prep.search.stages import Stage
+from onnx_quant_prep.sites import Unit
+
+_TIMING_SECONDS = 0.15
+# Once an option saves this long, those that save under half as much are not worth a trial.
+_DECISIVE_SECONDS = 1e-3
+
+
+@dataclass(eq=False)
+class Trial:
+    """`noise` is relative to the signal, for each part. Noises of several trials add up."""
+
+    unit: Unit
+    plan: Plan
+    noise: Array
+    seconds_saved: float = 0.0
+    bytes_saved: int = 0
+
+    @property
+    def sqnr(self) -> float:
+        return float(decibels(1.0, self.noise.max()))
+
+    @property
+    def is_int8(self) -> bool:
+        return any(scheme.mode != "float16" for scheme in self.plan.values())
+
+
+@dataclass
+class Ranker:
+    """Walks the stages once, holding only the float values alive at the current one."""
+
+    stages: list[Stage]
+    parts: list[Part]
+    backend: Backend
+    threads: int
+    batches: Batches
+    positions: list[int]
+
+    def rank(self, options: dict[Unit, list[Plan]], progress: Progress) -> list[Trial]:
+        """Options that would not shrink the file get no trial."""
+        states = [self.batches.feeds[position] for position in self.positions]
+        # Not the whole model's outputs: cutting it changes fusions, and with them the last bits.
+        expected = [
+            {name: as_array(value) for name, value in self._finish(state, 0, {}).items()}
+            for state in states
+        ]
+        trials = []
+        for unit, start in progress.over(self._walk(options, states), "Ranking", len(options)):
+            for trial, spliced in self._splice(unit, options[unit], start, states[0]):
+                sessions = {number: Session(model) for number, model in spliced.items()}
+                trial.noise = self._noise(start, states, expected, sessions)
+                trials.append(trial)
+        return trials
+
+    def _walk(
+        self, options: dict[Unit, list[Plan]], states: list[Values]
+    ) -> Iterator[tuple[Unit, int]]:
+        """Each unit and its first stage, with `states` advanced to just before that stage."""
+        waiting = list(options)
+        for start, stage in enumerate(self.stages):
+            for unit in [each for each in waiting if any(s in stage.sites for s in each)]:
+                waiting.remove(unit)
+                yield unit, start
+            for position, state in enumerate(states):
+                states[position] = stage.advance(state)
+            stage.release()
+
+    def _splice(
+        self, unit: Unit, plans: list[Plan], start: int, values: Values
+    ) -> list[tuple[Trial, dict[int, Model]]]:
+        """Rewrite the stages that hold the unit, and measure the time and bytes that this saves."""
+        found = [(Trial(unit, plan, np.zeros(0)), dict[int, Model]()) for plan in plans]
+        touched = [n for n, stage in enumerate(self.stages) if any(s in stage.sites for s in unit)]
+        for number in range(start, touched[-1] + 1):
+            if number in touched:
+                original = self.stages[number].with_ranks(values)
+                models = [rewrite(original, unit, plan, self.backend) for plan in plans]
+                savings = self._seconds_saved(original, models, values)
+                for (trial, spliced), model, seconds in zip(found, models, savings, strict=True):
+                    spliced[number] = model
+                    trial.seconds_saved += seconds
+                    trial.bytes_saved = max(trial.bytes_saved, _size(original) - _size(model))
+            if number < touched[-1]:
+                values = self.stages[number].advance(values)
+        best = max(trial.seconds_saved for trial, _ in found)
+        least = best / 2 if best > _DECISIVE_SECONDS and unit[0].kind == "conv" else -np.inf
+        return [pair for pair in found if pair[0].bytes_saved and pair[0].seconds_saved >= least]
+
+    def _seconds_saved(self, original: Model, models: list[Model], values: Values) -> list[float]:
+        if self.backend.format == "qdq":  # It is meant for a device that is not this CPU.
+            return [0.0] * len(models)
+        sessions = [Session(m, threads=self.threads, arena=True) for m in (original, *models)]
+        before, *after = time_runs(sessions, [values], budget=_TIMING_SECONDS)
+        return [before - each for each in after]
+
+    def _noise(
+        self, start: int, states: list[Values], expected: list[Values], sessions: dict[int, Session]
+    ) -> Array:
+        total = np.zeros((2, len(self.parts)))
+        for state, reference, position in zip(states, expected, self.positions, strict=True):
+            try:
+                actual = self._finish(state, start, sessions)
+            except ModelRunError:  # Rounding changed a shape or an index that a later node rejects.
+                return np.ones(len(self.parts))
+            total += powers(self.parts, reference, actual, self.batches.rows[position]).sum(axis=1)
+        noise: Array = np.where(total[1] == 0, 0, 10 ** (-decibels(*total) / 10))
+        return noise
+
+    def _finish(self, values: Values, start: int, sessions: dict[int, Session]) -> Values:
+        for number in range(start, len(self.stages)):
+            values = self.stages[number].advance(values, sessions.get(number))
+        return values
+
+
+def _size(model: Model) -> int:
+    return model.weight_bytes + int(model.proto.ByteSize())

@@ -1,0 +1,122 @@
+"""Fitting a scheme to a site's statistics, with SmoothQuant's strength α chosen per input.
+
+Rounding to a grid of step Δ adds noise of power Δ²/12. That gives each α's noise at the node's
+output from the statistics alone, so trying one costs a pass over the weights and no inference.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx_quant_prep.graph.index import Array
+from onnx_quant_prep.rewrite.rounding import TINY, channel_scales
+from onnx_quant_prep.scheme import Backend, Mode, Scheme
+from onnx_quant_prep.search.calibration import Calibration, Statistics
+from onnx_quant_prep.sites import Site
+
+ALPHAS = (None, 0.3, 0.5, 0.65, 0.8, 0.9, 1.0)
+# Smoothing costs a pass over the input, so it has to remove at least this much noise.
+_WORTHWHILE = 0.8
+# Static grids reach this far past the extremes seen in calibration.
+_HEADROOM = 1.1
+_OUTPUT_HEADROOM = 1.3
+# The weight's noise is estimated on about this many of its values.
+_SAMPLED_WEIGHTS = 2**17
+
+
+class Smoother:
+    """Serves sites that read the same input, so that they can share its quantized form."""
+
+    def __init__(self, sites: Sequence[Site], calibration: Calibration, backend: Backend) -> None:
+        self._sites, self._calibration, self._backend = sites, calibration, backend
+        self._input = calibration.inputs[sites[0].name]
+        summaries = [_summarize(site) for site in sites]
+        self._weight_peak = np.max([peak for peak, _ in summaries], axis=0)
+        self._weight_power = np.sum([power for _, power in summaries], axis=0)
+        self._weight_noises: dict[float | None, float] = {}
+
+    def best_alpha(self, mode: Mode) -> float | None:
+        def noise(alpha: float | None) -> float:
+            total = self._input_noise(mode, alpha) + self._weight_noise(alpha)
+            return total * _WORTHWHILE if alpha is None else total
+
+        return min(ALPHAS, key=noise)
+
+    def scheme(self, site: Site, mode: Mode, alpha: float | None) -> Scheme:
+        scheme = Scheme(mode, alpha, None if alpha is None else self._divisor(alpha))
+        scheme.mean = self._input.mean
+        if mode == "static":
+            low, high = self._range(self._divisor(alpha))
+            top = site.input_ceiling if alpha is None else np.inf
+            scheme.input_range = (low * _HEADROOM, min(high * _HEADROOM, top))
+            if site.kind == "conv" and self._backend.format == "integer":
+                scheme.output_reach = _output_reach(site, self._calibration.outputs[site.name])
+        return scheme
+
+    def _divisor(self, alpha: float | None) -> Array:
+        peak, weight = self._input.peak.astype(np.float64), self._weight_peak
+        if alpha is None or not (peak * weight).any():
+            return np.ones(len(peak), np.float32)
+        # A channel that was quiet in calibration may wake up, and must not be blown up then.
+        weight = np.maximum(weight, weight.max() * 1e-8)
+        effect = peak * weight
+        peak = np.maximum(effect, np.median(effect[peak > 0]) / 4) / weight
+        divisor = peak**alpha / weight ** (1 - alpha)
+        normalized: Array = (divisor / np.median(divisor)).astype(np.float32)
+        return normalized
+
+    def _range(self, divisor: Array) -> tuple[float, float]:
+        return float((self._input.low / divisor).min()), float((self._input.high / divisor).max())
+
+    def _input_noise(self, mode: Mode, alpha: float | None) -> float:
+        divisor = self._divisor(alpha).astype(np.float64)
+        low, high = self._range(divisor)
+        if mode == "per-row":
+            width_squared = np.mean(np.abs(self._input.kept / divisor).max(axis=1) ** 2)
+            width_squared *= 4 if low < 0 else 1
+        elif self._backend.format == "qdq":
+            width_squared = (2 * max(-low, high)) ** 2
+        else:
+            width_squared = (high - low) ** 2
+        return float(width_squared / 255**2 / 12 * (self._weight_power * divisor**2).sum())
+
+    def _weight_noise(self, alpha: float | None) -> float:
+        if alpha not in self._weight_noises:
+            divisor = self._divisor(alpha)
+            # The mean's share of the error goes into the bias.
+            variance = np.maximum(self._input.power - self._input.mean**2, 0) / divisor**2
+            noise = 0.0
+            for site in self._sites:
+                stride = max(1, site.weight.size // _SAMPLED_WEIGHTS)
+                outputs = slice(None, None, stride)
+                block = site.block(outputs) * site.per_input(divisor, outputs)
+                steps = channel_scales(site, block, pair_safe=not self._backend.assume_vnni)
+                exposure = site.per_input(variance, outputs).sum(axis=(1, 2)) * block.shape[2]
+                noise += (steps.astype(np.float64) ** 2 * exposure).mean() * site.out_channels / 12
+            self._weight_noises[alpha] = noise
+        return self._weight_noises[alpha]
+
+
+def _summarize(site: Site) -> tuple[Array, Array]:
+    """Per input channel: the largest weight relative to its output channel, and summed squares."""
+    shape = (site.groups, site.weight.shape[1])
+    peak, power = np.zeros(shape), np.zeros(shape)
+    for outputs in site.blocks():
+        block = np.abs(site.block(outputs))
+        largest = block.max(axis=2)
+        largest /= np.maximum(largest.max(axis=1, keepdims=True), TINY)
+        squares = np.einsum("oit,oit->oi", block, block)
+        if site.groups == 1:
+            peak[0] = np.maximum(peak[0], largest.max(axis=0))
+            power[0] += squares.sum(axis=0)
+        else:
+            np.maximum.at(peak, site.group_of(outputs), largest)
+            np.add.at(power, site.group_of(outputs), squares)
+    return peak.ravel(), power.ravel()
+
+
+def _output_reach(site: Site, seen: Statistics) -> Array:
+    """A channel that the Relu silenced in calibration keeps some room too."""
+    reach = seen.peak if site.rectifier is None else np.maximum(seen.high, seen.peak / 4)
+    capped: Array = np.minimum(reach * np.float32(_OUTPUT_HEADROOM), np.float32(site.ceiling))
+    return capped

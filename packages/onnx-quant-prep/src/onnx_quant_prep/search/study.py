@@ -1,0 +1,78 @@
+"""From a model and its samples to ranked trials and a searcher over them."""
+
+from dataclasses import dataclass
+
+from onnx_quant_prep.discovery import Skipped, Survey
+from onnx_quant_prep.scheme import Backend, Plan
+from onnx_quant_prep.search.bench import Bench
+from onnx_quant_prep.search.calibration import Calibration, calibrate
+from onnx_quant_prep.search.options import Fitter
+from onnx_quant_prep.search.ordering import Gain, gain_function, order, pool_timings
+from onnx_quant_prep.search.ranking import Ranker, Trial
+from onnx_quant_prep.search.searcher import Searcher
+from onnx_quant_prep.search.stages import cut
+from onnx_quant_prep.sites import Site, Unit
+
+# Ranking takes as many rows as this many multiply-adds allow, within these bounds.
+_RANKING_WORK = 1e12
+_FEWEST_ROWS, _MOST_ROWS = 4, 32
+
+
+@dataclass
+class Study:
+    """Every weighted node is in a trial's unit or in `skipped`."""
+
+    trials: list[Trial]
+    steps: list[Trial]
+    gain: Gain
+    skipped: list[Skipped]
+    float_seconds: float
+    searcher: Searcher
+
+
+def study(bench: Bench, found: Survey, backend: Backend) -> Study:
+    half = bench.samples.search
+    stages = cut(bench.model, found.sites)
+    calibration = calibrate(stages, half, bench.progress)
+
+    units, skipped = [], list(found.skipped)
+    for unit in found.units:
+        problem = next(filter(None, (calibration.problem(site.name) for site in unit)), None)
+        if problem is None:
+            units.append(unit)
+        else:
+            skipped += [Skipped(site.node, site.module, problem) for site in unit]
+    fitter = Fitter(units, calibration, backend)
+    options = {unit: fitter.options(unit) for unit in units}
+
+    work = {unit: sum(_multiply_adds(site, calibration) for site in unit) for unit in units}
+    rows = _ranking_rows(options, sum(work.values()) / sum(half.rows))
+    ranker = Ranker(stages, bench.parts, backend, bench.threads, half, half.spread(rows))
+    trials = ranker.rank(options, bench.progress)
+    tried = {trial.unit for trial in trials}
+    for site in (site for unit in units if unit not in tried for site in unit):
+        skipped.append(Skipped(site.node, site.module, "quantizing it would not shrink the file"))
+    del ranker, stages
+
+    float_seconds = bench.seconds(bench.model)
+    if backend.format == "qdq":
+        # The device is not here to time, so take INT8 to halve the node's share of the work.
+        for trial in trials:
+            trial.seconds_saved = float_seconds / 2 * work[trial.unit] / max(sum(work.values()), 1)
+    else:
+        pool_timings(trials, calibration.rows)
+    gain = gain_function(trials, float_seconds, max(bench.model.weight_bytes, 1))
+    steps = order(trials, gain)
+    searcher = Searcher(bench, trials, steps, backend)
+    return Study(trials, steps, gain, skipped, float_seconds, searcher)
+
+
+def _multiply_adds(site: Site, calibration: Calibration) -> int:
+    return int(site.weight.size) * calibration.rows(site.name)
+
+
+def _ranking_rows(options: dict[Unit, list[Plan]], work_per_row: float) -> int:
+    """A trial runs the model from its node on, so half of it on average."""
+    trials = sum(1 if unit[0].kind == "conv" else len(plans) for unit, plans in options.items())
+    affordable = _RANKING_WORK / max(trials * work_per_row / 2, 1)
+    return int(min(max(affordable, _FEWEST_ROWS), _MOST_ROWS))
