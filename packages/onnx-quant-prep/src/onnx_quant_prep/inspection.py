@@ -7,6 +7,7 @@ from typing import Any
 from onnx import ValueInfoProto
 
 from onnx_quant_prep.discovery import survey
+from onnx_quant_prep.folding import fold_weights
 from onnx_quant_prep.graph.index import GraphIndex
 from onnx_quant_prep.graph.loading import ModelSource, load
 from onnx_quant_prep.graph.model import quantized_operator, split_weights
@@ -23,7 +24,7 @@ def inspect_model(
     index = GraphIndex(loaded.proto.graph)
     nodes = [{"name": n.name, "op_type": n.op_type, "module": index.module(n)} for n in index.nodes]
     del index
-    model = split_weights(loaded)
+    model = fold_weights(split_weights(loaded))
     found = survey(model, selection)
     weights = {site.name: list(site.weight.shape) for site in found.sites}
     reasons = {each.node.name: each.reason for each in found.skipped}

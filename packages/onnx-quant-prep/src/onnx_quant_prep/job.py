@@ -10,6 +10,7 @@ from typing import Any
 from onnx_quant_prep.discovery import Survey, survey
 from onnx_quant_prep.errors import InputError, TargetNotMetError
 from onnx_quant_prep.findings import NodeReport
+from onnx_quant_prep.folding import fold_weights
 from onnx_quant_prep.graph.loading import LoadedModel
 from onnx_quant_prep.graph.model import Model, quantized_operator, raise_opset, split_weights
 from onnx_quant_prep.preprocessor import QuantizationPreprocessor, select
@@ -58,7 +59,7 @@ class Job:
         selection = None if preprocessor is None else select(preprocessor, loaded)
         model = split_weights(loaded)
         self._weights = fingerprint(model)
-        self._model: Model = raise_opset(model, settings.backend.opset)
+        self._model: Model = fold_weights(raise_opset(model, settings.backend.opset))
         self._survey: Survey = survey(self._model, selection)
 
     def analyze(self, data: Data) -> Analysis:

@@ -16,6 +16,10 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def decibel(value: float | None) -> str:
     return "" if value is None else "exact" if value >= EXACT_DB else f"{value:.1f} dB"
 
@@ -42,12 +46,12 @@ def headline(found: Findings) -> list[tuple[str, str, str]]:
         rows.append(("Metric drop", f"{found.metric_drop:.4g}", f"{found.held_out_rows} rows"))
     if found.speedup is not None:
         times = f"{milliseconds(found.float_seconds)} to {milliseconds(found.quantized_seconds)}"
-        threads = f"{found.threads} thread{'s' * (found.threads > 1)}"
+        threads = counted(found.threads, "thread")
         rows.append(("Speed-up", f"{found.speedup:.2f}×", f"{times} a batch, {threads}"))
     if found.quantized_bytes is not None:
         rows.append(("Size", size(found.quantized_bytes), f"from {size(found.original_bytes)}"))
         left = f"{len(found.float_nodes)} left in float"
-        rows.append(("Quantized", f"{len(found.quantized_nodes)} nodes", left))
+        rows.append(("Quantized", counted(len(found.quantized_nodes), "node"), left))
     return rows
 
 
