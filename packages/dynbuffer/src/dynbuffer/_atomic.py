@@ -2,8 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from dynbuffer import _torch
-from dynbuffer._module import dynamic_names, walk
+from dynbuffer._module import DynamicBufferMixin, dynamic_names, require_module
 
 
 def load_state_dict(
@@ -23,6 +22,7 @@ def load_state_dict(
     every offending key. During the call, host memory holds a copy of the parameters and of the
     buffers that are not dynamic.
     """
+    require_module(module)
     if not isinstance(state, Mapping):
         raise TypeError(
             f"Expected a state dict, but got {type(state).__name__}. Read a file with "
@@ -30,53 +30,63 @@ def load_state_dict(
         )
     # Hooks and overrides may rename, convert or refuse any key, so only a real load can tell
     # whether a checkpoint fits.
-    undo = list(_undo_steps(module))
+    snapshot = _Snapshot(module)
     try:
-        return module.load_state_dict(_without_assign_flags(state), strict=strict, assign=assign)
+        return module.load_state_dict(
+            _without_assign_flags(state, assign), strict=strict, assign=assign
+        )
     except BaseException as error:
-        for step in undo:
-            step()
+        snapshot.restore()
         error.add_note("Nothing was loaded: the model is as it was.")
         raise
 
 
-def _without_assign_flags(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A shallow copy, free of the flag that an earlier `assign=True` left in the checkpoint."""
+def _without_assign_flags(state: Mapping[str, Any], assign: bool) -> Mapping[str, Any]:
+    """The state, free of the flag that PyTorch leaves in a checkpoint after `assign=True`."""
+    metadata = getattr(state, "_metadata", None) or {}
+    if not any(_torch.ASSIGN_FLAG in entry for entry in metadata.values()) and not assign:
+        return state
     clean = OrderedDict(state)
-    if (metadata := getattr(state, "_metadata", None)) is not None:
-        vars(clean)["_metadata"] = {
-            path: {k: v for k, v in entry.items() if k != _torch.ASSIGN_FLAG}
-            for path, entry in metadata.items()
-        }
+    vars(clean)["_metadata"] = {
+        path: {k: v for k, v in entry.items() if k != _torch.ASSIGN_FLAG}
+        for path, entry in metadata.items()
+    }
     return clean
 
 
-def _undo_steps(root: nn.Module) -> Iterator[Callable[[], object]]:
-    modules = list(dict.fromkeys(module for _, module in walk(root)))
-    tensors: dict[int, Tensor] = {}
-    written: set[int] = set()
-    for module in modules:
-        if type(module).set_extra_state is not nn.Module.set_extra_state:
-            yield partial(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
-        if not isinstance(module, torch.jit.ScriptModule):  # Its tables live in C++.
-            for registry in _torch.registries(module):
-                yield partial(_refill, registry, registry.copy())
-        fixed = set(_torch.persistent_names(module)).difference(dynamic_names(module))
-        for name, buffer in _torch.buffers(module).items():
-            if buffer is not None:
-                tensors[id(buffer)] = buffer
-                if name in fixed:
-                    written.add(id(buffer))
-        for parameter in module.parameters(recurse=False):
-            tensors[id(parameter)] = parameter
-            written.add(id(parameter))
-    for key, tensor in tensors.items():
-        yield _SavedTensor(tensor, with_values=key in written).restore
+class _Snapshot:
+    """The attributes, tensors and extra state of every module in a tree."""
 
+    def __init__(self, root: nn.Module) -> None:
+        self._extra: list[tuple[nn.Module, Any]] = []
+        modules = list(root.modules())
+        tensors: dict[Tensor, bool] = {}  # Whether PyTorch copies into it.
+        for module in modules:
+            if type(module).set_extra_state is not nn.Module.set_extra_state:
+                self._extra.append((module, copy.deepcopy(module.get_extra_state())))
+            for _, parameter in _torch.parameters(module).items():
+                if parameter is not None:
+                    tensors[parameter] = True
+            if table := _torch.buffers(module):
+                dynamic = set(dynamic_names(module))
+                # A lazy module or a quantization observer reshapes its buffers in place.
+                reshapes = _torch.has_load_code(module, besides=DynamicBufferMixin)
+                for name, buffer in table.items():
+                    if buffer is None:
+                        continue
+                    if name not in dynamic and _torch.is_persistent(module, name):
+                        tensors[buffer] = True
+                    elif reshapes:
+                        tensors.setdefault(buffer, False)
+        self._registries = _torch.SavedRegistries(modules)
+        self._tensors = [_SavedTensor(tensor, written) for tensor, written in tensors.items()]
 
-def _refill(registry: Any, content: Any) -> None:
-    registry.clear()
-    registry.update(content)
+    def restore(self) -> None:
+        for module, extra in self._extra:
+            module.set_extra_state(extra)
+        self._registries.restore()
+        for tensor in self._tensors:
+            tensor.restore()
 
 
 class _SavedTensor:

@@ -1,13 +1,13 @@
 """A module that collects rows."""
 
-import operator
 import warnings
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dynbuffer import _ranks
+from dynbuffer._checks import check_batch, check_fit, check_match, integer
 from dynbuffer._header import Header
 from dynbuffer._loading import Load
 from dynbuffer._module import DynamicBufferModule, dynamic_names
@@ -47,9 +47,9 @@ class MemoryBank(DynamicBufferModule):
         super().__init__()
         if policy not in ("fifo", "reservoir"):
             raise ValueError(f"policy must be 'fifo' or 'reservoir', but is {policy!r}.")
-        self._max_rows = None if max_rows is None else _integer("max_rows", max_rows, least=1)
+        self._max_rows = None if max_rows is None else integer("max_rows", max_rows, least=1)
         self._policy = policy
-        self._seed = _integer("seed", seed, least=0)
+        self._seed = integer("seed", seed, least=0)
         self._seen = 0
         self._is_part = False  # Whether other ranks hold rows that are not here.
         self._store: RowStore | None = None
@@ -75,7 +75,7 @@ class MemoryBank(DynamicBufferModule):
 
     @rows.setter
     def rows(self, rows: Tensor) -> None:
-        self._check_fit(rows)
+        check_fit(rows, self._max_rows)
         self._table()["rows"] = rows.detach() if rows.requires_grad else rows
         self._store, self._seen, self._is_part = None, max(self._seen, rows.shape[0]), False
 
@@ -96,7 +96,8 @@ class MemoryBank(DynamicBufferModule):
 
     def clear(self) -> None:
         """Forget the rows, their shape and their dtype, as if nothing had been appended."""
-        device = (self.rows if self._store is None else self._store.like).device
+        unread = self._store if self._table()["rows"] is None else None
+        device = (self.rows if unread is None else unread.like).device
         with torch.inference_mode(False):
             self.rows = torch.empty(0, device=device)
         self._seen = 0
@@ -141,30 +142,23 @@ class MemoryBank(DynamicBufferModule):
 
     def _store_for(self, rows: Tensor) -> RowStore:
         """The store to add `rows` to, once they are known to match."""
-        _check_batch(rows)
+        check_batch(rows)
         store, current = self._store, self._table()["rows"]
-        if store is not None and (current is None or current is store.lent) and store.size:
-            _check_match(rows, store.like)
+        if store is not None and (current is None or store.has_lent(current)) and store.size:
+            if rows.dtype is not store.dtype or rows.shape[1:] != store.row_shape or rows.is_meta:
+                check_match(rows, store.like)
             return store
         start = self.rows
         if start.shape == (0,):
             device = rows.device if start.is_meta else start.device
             start = rows.new_empty((0, *rows.shape[1:]), device=device)
-        _check_match(rows, start)
-        self._check_fit(start)
+        check_match(rows, start)
+        check_fit(start, self._max_rows)
         limit = self._max_rows
         # A queue slides through half as much room again, so that its rows are always in order.
         capacity = limit + (limit + 1) // 2 if limit and self._policy == "fifo" else limit
         self._store, self._seen = RowStore(start, capacity), max(self._seen, start.shape[0])
         return self._store
-
-    def _check_fit(self, rows: Tensor) -> None:
-        _check_batch(rows)
-        if self._max_rows is not None and rows.shape[0] > self._max_rows:
-            raise ValueError(
-                f"{rows.shape[0]} rows do not fit a bank with max_rows={self._max_rows}. Build the "
-                f"bank with max_rows of {rows.shape[0]} or more, or pass fewer rows."
-            )
 
     # What follows ties the bank into nn.Module.
 
@@ -193,13 +187,13 @@ class MemoryBank(DynamicBufferModule):
 
     def __getstate__(self) -> dict[str, Any]:
         table = {**self._buffers, "rows": compact(self.rows)}
-        return {**super().__getstate__(), "_buffers": table, "_store": None}
+        return {**super().__getstate__(), "_buffers": table, "_store": None}  # type: ignore[no-untyped-call]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        before, address = self.rows, self.rows.data_ptr()
-        super()._apply(*args, **kwargs)
-        if self.rows is not before or before.data_ptr() != address:  # See `share_memory()`.
-            self._store = None
+        before = self.rows
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if self.rows is not before:
+            self._store = None  # Free the old memory now, not at the next append.
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -208,7 +202,7 @@ class MemoryBank(DynamicBufferModule):
             destination[prefix + "rows"] = compact(destination[prefix + "rows"])
 
     def get_extra_state(self) -> Tensor:
-        is_part = self._is_part and _ranks.per_rank_names(self)
+        is_part = self._is_part and _ranks.per_rank(self)
         return Header(self._seen, self._seed, *(_ranks.position() if is_part else (0, 1))).write()
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -231,7 +225,7 @@ class MemoryBank(DynamicBufferModule):
             return
         try:
             rows, part = load.take_share("rows")
-            self._check_fit(rows)
+            check_fit(rows, self._max_rows)
             header = Header(len(rows), self._seed) if saved is None else Header.read(saved)
             if header.world > 1 and (header.rank, header.world) != _ranks.position():
                 warnings.warn(
@@ -248,30 +242,5 @@ class MemoryBank(DynamicBufferModule):
         self._store, self._is_part = None, part is not None or header.world > 1
 
 
-def _check_match(rows: Tensor, held: Tensor) -> None:
-    if rows.shape[1:] != held.shape[1:] or rows.dtype != held.dtype:
-        raise ValueError(
-            f"The bank holds rows of shape {tuple(held.shape[1:])} and dtype {held.dtype}, but "
-            f"this batch of shape {tuple(rows.shape)} has rows of shape {tuple(rows.shape[1:])} "
-            f"and dtype {rows.dtype}. Reshape or cast the batch (a single row is `row[None]`), or "
-            "clear() the bank."
-        )
-    if rows.is_meta and not held.is_meta:
-        raise ValueError("These rows are on the meta device and have no data to append.")
-
-
-def _check_batch(rows: Tensor) -> None:
-    if not isinstance(rows, Tensor):
-        raise TypeError(f"Rows must be a tensor, not {type(rows).__name__}. Use torch.as_tensor.")
-    if rows.layout != torch.strided or rows.is_nested or rows.is_quantized:
-        raise TypeError("Rows must be a dense tensor, not a sparse, nested or quantized one.")
-    if rows.ndim == 0:
-        raise ValueError("Rows need a first dimension that counts them. Pass `value[None]`.")
-
-
-def _integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, but is {value!r}.")
-    if not least <= operator.index(value) < 2**63:
-        raise ValueError(f"{name} must be at least {least} and below 2**63, but is {value}.")
-    return operator.index(value)
+def is_bank_rows(module: nn.Module, name: str) -> bool:
+    return name == "rows" and isinstance(module, MemoryBank)

@@ -10,7 +10,7 @@ from dynbuffer import _ranks
 from dynbuffer._module import dynamic_slots
 
 if TYPE_CHECKING:
-    from torch.distributed.checkpoint import StorageReader
+    from torch.distributed.checkpoint.storage import StorageReader
 
 
 def sized_state_dict(
@@ -22,7 +22,8 @@ def sized_state_dict(
     `prefix` is the key that the model was saved under, such as "model" for `{"model": state}`.
     """
     # Importing this takes longer than importing all the rest.
-    from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
     reader = (
         FileSystemReader(checkpoint) if isinstance(checkpoint, str | os.PathLike) else checkpoint

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from dynbuffer import _ranks, _torch
-from dynbuffer._bank import MemoryBank
+from dynbuffer._bank import MemoryBank, is_bank_rows
 from dynbuffer._header import Header
 from dynbuffer._module import M, choose, dynamic_slots, walk
 from dynbuffer._tensors import as_bytes, identical
@@ -19,8 +19,10 @@ from dynbuffer._tensors import as_bytes, identical
 def keep_per_rank(model: M, names: Iterable[str] | None = None) -> M:
     """Stop DDP from overwriting each rank's dynamic buffers with rank 0's, and return the model.
 
-    Call it on the very module that DDP will wrap, before it does. `names` are those of banks or
-    of dynamic buffers; the default is all of them. Save with `gather_state_dict`.
+    Call it on the very module that DDP will wrap, before it does, and save with
+    `gather_state_dict`. `names` are those of banks or of dynamic buffers, and the default is all of
+    them. Naming a plain buffer also says that its first dimension counts rows, which a checkpoint
+    may join and share out.
     """
     if isinstance(model, DistributedDataParallel):
         raise TypeError(
@@ -38,7 +40,7 @@ def keep_per_rank(model: M, names: Iterable[str] | None = None) -> M:
     }
     chosen = [known[name] for name in choose(known, names, "bank or dynamic buffer")]
     for module, name in chosen:
-        vars(module)[_ranks.PER_RANK] = tuple(sorted({name, *_ranks.per_rank_names(module)}))
+        _ranks.mark_per_rank(module, name, names is not None or is_bank_rows(module, name))
     _torch.exclude_from_ddp(model, per_rank_slots(model))
     return model
 
@@ -70,31 +72,29 @@ def gather_state_dict(model: nn.Module) -> dict[str, Any]:
 def gather_into(state: MutableMapping[str, Any], model: nn.Module) -> None:
     """Replace the per-rank entries of the model's state dict by those of all ranks."""
     for key, (module, name) in per_rank_slots(model).items():
-        is_bank = isinstance(module, MemoryBank) and name == "rows"
-        header = Header.read(module.get_extra_state()) if is_bank else Header(0, 0)
-        parts, headers = _exchange(_torch.buffers(module)[name], header, None, to_host=True)
+        is_bank = is_bank_rows(module, name)
+        own = Header.read(module.get_extra_state()) if is_bank else Header(0, 0)
+        parts, headers = _exchange(_torch.buffers(module)[name], own, None, to_host=True)
+        holds_rows, first, seen = _ranks.per_rank(module)[name], parts[0], headers[0].seen
         if all(part is None for part in parts):
             continue
-        first, seen = parts[0], header.seen
-        if (
-            len(parts) > 1
-            and first is not None
-            and all(part is not None and identical(first, part) for part in parts[1:])
-        ):  # The ranks have shared their rows already, and saving each copy would repeat them.
-            state[key], seen = first, headers[0].seen
+        sizes = [0 if part is None else len(part) if part.ndim else 1 for part in parts]
+        shared = first is not None and all(p is not None and identical(first, p) for p in parts)
+        if shared and (not holds_rows or (len(parts) > 1 and sum(sizes))):
+            state[key] = first  # Saving every copy would repeat the rows.
+        elif holds_rows:
+            state[key], seen = _concatenate(parts, f"'{key}'"), sum(h.seen for h in headers)
+            table = [_ranks.Part(n, h.seen, h.seed) for n, h in zip(sizes, headers, strict=True)]
+            state[key + _ranks.TABLE_SUFFIX] = _ranks.write_table(table)
         else:
-            state[key] = _concatenate(parts, f"'{key}'")
-            seen = sum(h.seen for h in headers)
-            state[key + _ranks.TABLE_SUFFIX] = _ranks.write_table(
-                [
-                    _ranks.Part(0 if part is None else len(part), h.seen, h.seed)
-                    for part, h in zip(parts, headers, strict=True)
-                ]
+            raise ValueError(
+                f"The ranks differ in '{key}', and a checkpoint has room for one. If its first "
+                f"dimension counts rows, add '{key}' to the names given to keep_per_rank or "
+                "PerRankBanks. Otherwise make it equal on all ranks, or name only the banks."
             )
         if is_bank:
-            state[key.removesuffix(name) + _torch.EXTRA_STATE] = Header(
-                seen, headers[0].seed
-            ).write()
+            header = Header(seen, headers[0].seed)
+            state[key.removesuffix(name) + _torch.EXTRA_STATE] = header.write()
 
 
 def per_rank_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
@@ -102,7 +102,7 @@ def per_rank_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     return {
         prefix + name: (module, name)
         for prefix, module in walk(model)
-        for name in _ranks.per_rank_names(module)
+        for name in _ranks.per_rank(module)
     }
 
 
@@ -149,6 +149,6 @@ def _concatenate(parts: list[Tensor | None], what: str) -> Tensor:
         found = "; ".join(f"rank {r} has {tuple(p.shape)} {p.dtype}" for r, p in filled.items())
         raise ValueError(
             f"Cannot join {what} along the first dimension: {found}. All ranks need rows of one "
-            "shape and dtype. Leave other buffers out with keep_per_rank(model, names)."
+            "shape and dtype. Leave other buffers out of the names to keep per rank."
         )
     return torch.cat(list(filled.values()))

@@ -51,18 +51,18 @@ class PreTrainedMixin(DynamicBufferMixin):
         prefix = self.base_model_prefix + "."
         forms = _read(saved)
         for key, (module, name) in dynamic_slots(self).items():
-            form = forms.get(key) or forms.get(prefix + key) or forms.get(key.removeprefix(prefix))
-            if form is None:
+            spellings = key, prefix + key, key.removeprefix(prefix)
+            room = next((forms[spelling] for spelling in spellings if spelling in forms), None)
+            if room is None:
                 continue
-            shape, dtype = form
             if isinstance(module, MemoryBank) and name == "rows":
-                dtype = module._dtype_for(dtype)
+                room = room.to(module._dtype_for(room.dtype))
             elif (old := _torch.buffers(module)[name]) is not None:
-                dtype = loaded_dtype(old.dtype, dtype)
-            setattr(module, name, torch.empty(shape, dtype=dtype, device="meta"))
+                room = room.to(loaded_dtype(old.dtype, room.dtype))
+            setattr(module, name, room)
 
 
-def _read(saved: Any) -> dict[str, tuple[torch.Size, torch.dtype]]:
+def _read(saved: Any) -> dict[str, torch.Tensor]:
     dtypes = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
     try:
         if saved["version"] > _VERSION:
@@ -71,10 +71,10 @@ def _read(saved: Any) -> dict[str, tuple[torch.Size, torch.dtype]]:
                 f"reads up to {_VERSION}. Upgrade dynbuffer."
             )
         return {
-            key: (torch.Size(form["shape"]), dtypes[form["type"]])
+            key: torch.empty(form["shape"], dtype=dtypes[form["type"]], device="meta")
             for key, form in saved["buffers"].items()
         }
-    except (AttributeError, KeyError, TypeError) as error:
+    except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(
             f"The config's '{_FIELD}' field is damaged ({error!r}). It needs a version, and a "
             "shape and type for each of its buffers. Restore config.json as it was saved."

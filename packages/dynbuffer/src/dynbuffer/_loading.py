@@ -22,19 +22,28 @@ class Load:
     def __init__(
         self,
         module: nn.Module,
-        state: dict[str, Any],
+        state_dict: dict[str, Any],
         prefix: str,
-        metadata: dict[str, Any],
+        local_metadata: dict[str, Any],
         strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
     ) -> None:
-        self.module, self.state, self.prefix, self.errors = module, state, prefix, errors
-        self._metadata, self._missing = metadata, missing
-        self._arguments = (state, prefix, metadata, strict, missing, unexpected, errors)
-        self._assign = bool(metadata.get(_torch.ASSIGN_FLAG))
-        self._ties = Ties.of_load(errors)
+        self.module, self.state, self.prefix = module, state_dict, prefix
+        self._metadata, self._missing, self._errors = local_metadata, missing_keys, error_msgs
+        self._arguments = (
+            state_dict,
+            prefix,
+            local_metadata,
+            strict,
+            missing_keys,
+            unexpected_keys,
+            error_msgs,
+        )
+        self._assign = bool(local_metadata.get(_torch.ASSIGN_FLAG))
+        self._ties = Ties.of_load(error_msgs)
+        self._table = _torch.buffers(module)
         self._taken: dict[str, Any] = {}
 
     def run(self, step: Callable[["Load"], None], stock: Callable[..., None]) -> None:
@@ -70,21 +79,23 @@ class Load:
 
     def fail(self, name: str, reason: object) -> None:
         """Add to the errors that `load_state_dict` raises at its end."""
-        self.errors.append(f'Cannot load "{self.prefix}{name}": {reason}')
+        self._errors.append(f'Cannot load "{self.prefix}{name}": {reason}')
 
     def replace_all(self, names: Iterable[str]) -> None:
         """Give each named buffer the checkpoint's tensor."""
-        table = _torch.buffers(self.module)
+        state, prefix, taken = self.state, self.prefix, self._taken
         for name in names:
-            key = self.prefix + name
-            if key not in self.state:
-                if (old := table[name]) is not None:
-                    self._ties.follow(self.module, name, old)
-            elif not is_lazy(self.state[key]):  # An unused lazy module saves its placeholders.
-                try:
+            key = prefix + name
+            try:
+                if type(state.get(key)) is Tensor and key + _ranks.TABLE_SUFFIX not in state:
+                    value = taken[key] = state.pop(key)  # The usual case, in fewer calls.
+                    self.replace(name, value)
+                elif key not in state:
+                    self._ties.follow(self.module, name)
+                elif not is_lazy(state[key]):  # An unused lazy module saves its placeholders.
                     self.replace(name, self.take_share(name)[0])
-                except (ValueError, RuntimeError) as error:
-                    self.fail(name, error)
+            except (ValueError, RuntimeError) as error:
+                self.fail(name, error)
 
     def take_share(self, name: str) -> tuple[Tensor, _ranks.Part | None]:
         """Take a buffer's entry; of one gathered from several ranks, this rank's share."""
@@ -92,32 +103,32 @@ class Load:
         if not isinstance(value, Tensor):
             raise ValueError(f"expected a tensor, but the checkpoint has {type(value).__name__}.")
         if table is None:
-            return value, None
-        per_rank = name in _ranks.per_rank_names(self.module)
-        return _ranks.deal(value, table, *(_ranks.position() if per_rank else (0, 1)))
+            return value.detach(), None
+        per_rank = name in _ranks.per_rank(self.module)
+        return _ranks.deal(value.detach(), table, *(_ranks.position() if per_rank else (0, 1)))
 
     def replace(self, name: str, value: Tensor, dtype: torch.dtype | None = None) -> None:
-        """Put `value` in a buffer's place, or a copy unless the load assigns."""
-        table = _torch.buffers(self.module)
-        old = table[name]
-        if value.requires_grad or type(value) is not Tensor:
+        """Put a copy of `value` in a buffer's place, or `value` itself if the load assigns."""
+        if value.requires_grad:
             value = value.detach()
-        new = value if self._assign else self._copy(value, old, dtype)
-        table[name] = new if old is None else self._ties.replace(self.module, name, old, new)
+        if not self._assign:
+            value = self._copy(value, self._table[name], dtype)
+        self._ties.replace(self.module, name, value)
 
     def _copy(self, value: Tensor, old: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-        if dtype is None:
-            dtype = value.dtype if old is None else loaded_dtype(old.dtype, value.dtype)
-        if old is not None and (device := old.device).type != "meta":
-            if value.is_meta:
-                raise ValueError("the checkpoint's tensor is on the meta device and has no data.")
-        else:
-            device = value.device if value.is_meta else _device_of(self.module, value.device)
-        if dtype is value.dtype and device == value.device:
+        if old is None:
+            return value.to(_device_of(self.module, value.device), dtype, copy=True)
+        if dtype is None and old.dtype is value.dtype and old.is_cpu and value.is_cpu:
             return value.clone()
-        return value.to(device, dtype, copy=True)
+        device = _device_of(self.module, value.device) if old.is_meta else old.device
+        if value.is_meta and device.type != "meta":
+            raise ValueError("the checkpoint's tensor is on the meta device and has no data.")
+        return value.to(device, dtype or loaded_dtype(old.dtype, value.dtype), copy=True)
 
 
 def _device_of(module: nn.Module, default: torch.device) -> torch.device:
+    """Where to put data for a buffer that has no device of its own."""
+    if default.type == "meta":
+        return default
     tensors = chain(module.parameters(), module.buffers())
     return next((t.device for t in tensors if t.device.type != "meta"), default)

@@ -38,7 +38,10 @@ class DynamicBufferMixin(nn.Module):
         Load(self, *args, **kwargs).run(self._load_dynamic, super()._load_from_state_dict)
 
     def _load_dynamic(self, load: Load) -> None:
-        _load_declared(load)
+        if self.dynamic_buffers is None:
+            load.replace_all(_torch.persistent_names(self))
+        else:
+            _load_declared(load)
 
 
 class DynamicBufferModule(DynamicBufferMixin):
@@ -97,10 +100,14 @@ class _Loader:
         return _Loader, (self._module(), self.names)
 
 
+def require_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, but got {type(module).__name__}.")
+
+
 def walk(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Every module in the tree with its state dict prefix; a shared one under each of its names."""
-    if not isinstance(root, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, but got {type(root).__name__}.")
+    require_module(root)
     for path, module in root.named_modules(remove_duplicate=False):
         yield (f"{path}." if path else ""), module
 
@@ -140,13 +147,11 @@ def choose(known: Collection[str], names: Iterable[str] | None, kind: str) -> li
 
 def _load_declared(load: Load) -> None:
     names = dynamic_names(load.module)
-    persistent = set(_torch.persistent_names(load.module))
-    if not persistent.issuperset(names):
-        for name in sorted(set(names) - persistent):
-            load.fail(
-                name,
-                f"{type(load.module).__name__} lists it as dynamic, but has no persistent buffer "
-                "of that name. Correct the name, or register the buffer, if need be as None.",
-            )
-        names = [name for name in names if name in persistent]
-    load.replace_all(names)
+    unknown = set(names).difference(_torch.persistent_names(load.module))
+    for name in sorted(unknown):
+        load.fail(
+            name,
+            f"{type(load.module).__name__} lists it as dynamic, but has no persistent buffer of "
+            "that name. Correct the name, or register the buffer, if need be as None.",
+        )
+    load.replace_all(name for name in names if name not in unknown)

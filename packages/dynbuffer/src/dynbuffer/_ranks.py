@@ -1,4 +1,4 @@
-"""The stored table that says which rows of a gathered buffer came from which rank."""
+"""Which buffers belong to one rank, and the saved table of which rows came from which rank."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 TABLE_SUFFIX = "@ranks"
-PER_RANK = "_dynbuffer_per_rank"  # The attribute with the names of a module's per-rank buffers.
+_PER_RANK = "_dynbuffer_per_rank"
 _VERSION = 1
 
 
@@ -27,10 +27,15 @@ def position() -> tuple[int, int]:
     return 0, 1
 
 
-def per_rank_names(module: nn.Module) -> tuple[str, ...]:
-    """The module's own buffers that `keep_per_rank` has marked."""
-    names: tuple[str, ...] = vars(module).get(PER_RANK, ())
-    return names
+def per_rank(module: nn.Module) -> dict[str, bool]:
+    """The module's own buffers that are kept per rank, and whether each is known to hold rows."""
+    marked: dict[str, bool] = vars(module).get(_PER_RANK, {})
+    return marked
+
+
+def mark_per_rank(module: nn.Module, name: str, holds_rows: bool) -> None:
+    marked = per_rank(module)
+    vars(module)[_PER_RANK] = {**marked, name: holds_rows or marked.get(name, False)}
 
 
 def write_table(parts: Sequence[Part]) -> Tensor:

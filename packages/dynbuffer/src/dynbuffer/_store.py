@@ -4,23 +4,23 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from dynbuffer._block import Block
-
-_FIRST_BLOCK_ROWS = 16
+from dynbuffer._block import LARGE_BYTES, Block
 
 
 class RowStore:
     """An ordered run of rows: some earlier pieces, then `start:stop` of the current block.
 
-    Growing adds a block and moves nothing. Reading joins the pieces and frees each as it goes,
-    so the data is never in memory twice.
+    A large block that cannot grow where it is becomes a piece, and a new block follows it.
+    Reading joins the pieces and frees each as it goes, so the data is not in memory twice.
     """
 
     def __init__(self, rows: Tensor, max_capacity: int | None) -> None:
         """Begin with `rows`, which may be the user's or a checkpoint's, and are never written."""
         self.size = len(rows)
         self.like = rows.new_empty((0, *rows.shape[1:]))
-        self.lent: Tensor | None = rows
+        self.row_shape, self.dtype = rows.shape[1:], rows.dtype
+        self.lent: Tensor | None = None
+        self._lent_as: tuple[object, ...] = ()
         self._max_capacity = max_capacity
         self._pieces = [rows.detach()] if self.size else []
         self._block = Block(self.like, 0)
@@ -30,33 +30,32 @@ class RowStore:
     def read(self) -> Tensor:
         """All rows as one tensor, in amortised constant time."""
         if self._pieces:
-            self._join(self._capped(self.size + self.size // 2))
+            # Most banks are read once they are complete. Leave room only from the second read on.
+            self._join(self._capped(self.size + (self.size // 2 if self._lent_as else 0)))
         self.lent = self._block.lend(self._start, self._stop)
+        self._lent_as = _place(self.lent)
         return self.lent
+
+    def has_lent(self, rows: Tensor) -> bool:
+        """Whether `rows` is the last read, and not moved since by `share_memory` or `.data =`."""
+        return rows is self.lent and _place(rows) == self._lent_as
 
     def extend(self, rows: Tensor) -> None:
         """Add rows at the end."""
-        count, block, stop = rows.shape[0], self._block, self._stop
-        room = block.capacity - stop
-        if count <= room:
-            block.data[stop : stop + count] = rows
-            self._stop += count
-        else:
-            # Blocks of a third bound the memory that joining needs beyond the data to a quarter.
-            capacity = self._capped(max(count - room, self.size // 3, _FIRST_BLOCK_ROWS))
-            following = Block(self.like, capacity)
-            block.data[stop:] = rows[:room]
-            following.data[: count - room] = rows[room:]
-            if block.capacity:
-                self._pieces.append(block.data[self._start :])
-            self._block, self._start, self._stop = following, 0, count - room
+        count = rows.shape[0]
+        if self._stop + count > self._block.capacity and not self._grow(count):
+            self._overflow(rows)
+            return
+        self._block.data[self._stop : self._stop + count] = rows
+        self._stop += count
         self.size += count
 
     def reserve(self) -> None:
         """Move into one block of the largest capacity, after which nothing has to grow."""
-        assert self._max_capacity is not None
-        if self._pieces or self._block.capacity < self._max_capacity:
-            self._join(self._max_capacity)
+        limit, block = self._max_capacity, self._block
+        assert limit is not None
+        if self._pieces or (block.capacity < limit and not block.grow(limit)):
+            self._join(limit)
 
     def slide(self, rows: Tensor, size: int) -> None:
         """Add rows and drop the oldest, so that `size` remain. Call `reserve` first."""
@@ -76,6 +75,28 @@ class RowStore:
 
     def _capped(self, capacity: int) -> int:
         return capacity if self._max_capacity is None else min(capacity, self._max_capacity)
+
+    def _grow(self, count: int) -> bool:
+        """Make room in one block for `count` more rows, unless that takes a large copy."""
+        capacity = self._capped(2 * self.size + count)
+        if not self._pieces and self._block.grow(capacity):
+            return True
+        if self.size * self._block.row_bytes < LARGE_BYTES:
+            self._join(capacity)
+            return True
+        return False
+
+    def _overflow(self, rows: Tensor) -> None:
+        """Fill the current block, and put the rest of the rows in a new one."""
+        block, count = self._block, rows.shape[0]
+        room = block.capacity - self._stop
+        # Blocks of a third bound the memory that joining needs beyond the data to a quarter.
+        following = Block(self.like, self._capped(max(count - room, self.size // 3)))
+        block.data[self._stop :] = rows[:room]
+        following.data[: count - room] = rows[room:]
+        self._pieces.append(block.data[self._start :])
+        self._block, self._start, self._stop = following, 0, count - room
+        self.size += count
 
     def _join(self, capacity: int) -> None:
         joined = Block(self.like, capacity)
@@ -101,3 +122,7 @@ class RowStore:
                 stop = min(start + step, keep)
                 target.data[start:stop] = source.data[gap + start : gap + stop]
         self._block, self._start, self._stop, self.size = target, 0, keep, keep
+
+
+def _place(rows: Tensor) -> tuple[object, ...]:
+    return rows.data_ptr(), rows.shape, rows.stride(), rows.dtype

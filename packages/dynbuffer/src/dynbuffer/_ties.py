@@ -1,7 +1,6 @@
 """Keep buffers that were one tensor before a load one tensor after it."""
 
 import threading
-from typing import Any
 from weakref import ref
 
 from torch import Tensor, nn
@@ -30,29 +29,40 @@ class Ties:
     @staticmethod
     def of_load(errors: list[str]) -> "Ties":
         """The ties of the load that collects its errors in this very list."""
-        ties: Any = getattr(_latest, "ties", None)
+        ties: Ties | None = getattr(_latest, "ties", None)
         if ties is None or ties._errors is not errors:
             ties = _latest.ties = Ties(errors)
-        return ties  # type: ignore[no-any-return]
+        return ties
 
-    def replace(self, module: nn.Module, name: str, old: Tensor, new: Tensor) -> Tensor:
-        """The tensor to put in place of `old`: that of a twin if it equals `new`, else `new`."""
+    def replace(self, module: nn.Module, name: str, new: Tensor) -> None:
+        """Put `new` in the buffer's place, or the tensor that a twin got if that is equal."""
+        table = buffers(module)
+        old = table[name]
+        table[name] = new
+        if old is None:
+            return
         key = id(old)
         if key in self._replaced and (twin := self._successor(old)) is not None:
-            return twin if twin.device == new.device and identical(twin, new) else new
-        self._replaced[key] = (ref(old), ref(module), name)
+            if twin.device == new.device and identical(twin, new):
+                table[name] = twin
+            return
+        was = ref(old)
+        del old
+        if was() is None:  # Nobody else held it, as is usual.
+            return
+        self._replaced[key] = (was, ref(module), name)
         for _, owner, follower in self._waiting.pop(key, ()):
-            if (other := owner()) is not None and buffers(other).get(follower) is old:
+            if (other := owner()) is not None and buffers(other).get(follower) is was():
                 buffers(other)[follower] = new
-        return new
 
-    def follow(self, module: nn.Module, name: str, old: Tensor) -> None:
+    def follow(self, module: nn.Module, name: str) -> None:
         """Let a buffer that the checkpoint lacks get what its twin gets, earlier or later.
 
         safetensors saves only one name of a tied group. Sharing an empty placeholder is no
         reason to follow.
         """
-        if is_lazy(old) or old.numel() == 0:
+        old = buffers(module)[name]
+        if old is None or is_lazy(old) or old.numel() == 0:
             return
         if (twin := self._successor(old)) is not None:
             buffers(module)[name] = twin

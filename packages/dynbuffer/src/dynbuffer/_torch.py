@@ -16,20 +16,46 @@ def buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
 def persistent_names(module: nn.Module) -> list[str]:
     """The names of the module's own persistent buffers."""
-    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+    skipped = module._non_persistent_buffers_set
+    return [name for name, _ in module._buffers.items() if name not in skipped]
 
 
-def registries(module: nn.Module) -> list[Any]:
-    """The dicts and sets in which the module keeps its attributes, tensors and children."""
-    return [
-        module._buffers,
-        module._parameters,
-        module._modules,
-        module._non_persistent_buffers_set,
-        vars(module),
-    ]
+class SavedRegistries:
+    """The dicts and sets in which modules keep their attributes, tensors and children."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._registries: list[Any] = []
+        self._scripted: list[tuple[Any, str, Any]] = []
+        for m in modules:
+            if isinstance(m, torch.jit.ScriptModule):  # Its tables are fixed, and live in C++.
+                tables = m._buffers, m._parameters
+                self._scripted += [(table, *item) for table in tables for item in table.items()]
+            else:
+                self._registries += (
+                    m._buffers,
+                    m._parameters,
+                    m._modules,
+                    m._non_persistent_buffers_set,
+                    vars(m),
+                )
+        self._contents = [registry.copy() if registry else () for registry in self._registries]
+
+    def restore(self) -> None:
+        for registry, content in zip(self._registries, self._contents, strict=True):
+            registry.clear()
+            registry.update(content)
+        for table, name, tensor in self._scripted:
+            table[name] = tensor
 
 
 @contextmanager
@@ -43,6 +69,16 @@ def buffers_hidden(hidden: Iterable[tuple[nn.Module, Iterable[str]]]) -> Iterato
     finally:
         for attributes, table, _ in tables:
             attributes["_buffers"] = table
+
+
+def has_load_code(module: nn.Module, besides: type) -> bool:
+    """Whether hooks, or classes other than `besides`, take part in loading this module."""
+    if module._load_state_dict_pre_hooks:
+        return True
+    for cls in type(module).__mro__:
+        if cls is not besides and "_load_from_state_dict" in cls.__dict__:
+            return cls is not nn.Module
+    return False
 
 
 def load_with_last_hook(

@@ -17,8 +17,8 @@ except ModuleNotFoundError as error:
 
 from dynbuffer import _ranks, _torch
 from dynbuffer._averaging import dynamic_buffers_hidden
-from dynbuffer._bank import MemoryBank
-from dynbuffer._distributed import gather_into, keep_per_rank
+from dynbuffer._bank import is_bank_rows
+from dynbuffer._distributed import gather_into, keep_per_rank, per_rank_slots
 from dynbuffer._module import dynamic_slots
 
 __all__ = ["EMAWeightAveraging", "PerRankBanks", "WeightAveraging"]
@@ -82,6 +82,14 @@ class WeightAveraging(callbacks.WeightAveraging):
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
         _share_dynamic_entries(checkpoint, pl_module)
 
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # The copy may predate `PerRankBanks.setup`, and have no room for the rows of all ranks.
+        if self._average_model is not None and (per_rank := per_rank_slots(pl_module)):
+            keep_per_rank(self._average_model.module, per_rank)
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+
     def _hidden(self, pl_module: pl.LightningModule) -> AbstractContextManager[None]:
         average = self._average_model
         return dynamic_buffers_hidden(*([] if average is None else [pl_module, average]))
@@ -98,7 +106,7 @@ def _share_dynamic_entries(checkpoint: dict[str, Any], model: pl.LightningModule
     live, averaged = checkpoint[_UNAVERAGED], checkpoint["state_dict"]
     for key, (module, name) in dynamic_slots(model).items():
         keys = [key, key + _ranks.TABLE_SUFFIX]
-        if isinstance(module, MemoryBank):
+        if is_bank_rows(module, name):
             keys.append(key.removesuffix(name) + _torch.EXTRA_STATE)
         for entry in keys:
             averaged.pop(entry, None)

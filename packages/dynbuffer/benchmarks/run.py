@@ -1,0 +1,202 @@
+"""Measure dynbuffer beside stock PyTorch: `tools/run bench dynbuffer [load] [append] [memory] ...`.
+
+Contenders take turns in one process after a warm-up. A ratio is the median over the rounds,
+followed by its quartiles.
+"""
+
+import argparse
+import ctypes
+import gc
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import dynbuffer
+from dynbuffer import DynamicBufferModule, MemoryBank
+
+PR_SET_THP_DISABLE = 41
+WIDTH = 128
+TOTAL_ROWS = (64 << 20) // (4 * WIDTH)
+APPENDS = (257, 1025, 2000)
+
+# Prepares a run, and returns the part of it that is timed.
+Contender = Callable[[], Callable[[], object]]
+
+
+def compare(label: str, ours: Contender, peer: Contender, rounds: int) -> None:
+    times: dict[Contender, list[float]] = {ours: [], peer: []}
+    for turn in range(rounds + 1):
+        for contender in (ours, peer) if turn % 2 else (peer, ours):
+            run = contender()
+            gc.collect(1)
+            start = time.perf_counter()
+            result = run()
+            times[contender].append(time.perf_counter() - start)
+            del result, run
+    mine, theirs = times[ours][1:], times[peer][1:]
+    low, ratio, high = statistics.quantiles([a / b for a, b in zip(mine, theirs, strict=True)])
+    print(
+        f"{label:<46}{statistics.median(mine) * 1e3:8.1f} ms{statistics.median(theirs) * 1e3:8.1f}"
+        f" ms  {ratio:5.2f}x ({low:.2f} to {high:.2f})",
+        flush=True,
+    )
+
+
+def model_of(cls: type[nn.Module], layout: tuple[int, ...], shape: tuple[int, ...]) -> nn.Module:
+    """A tree with `layout[i]` children at depth i, and `layout[-1]` buffers in each leaf."""
+    if len(layout) > 1:
+        return nn.ModuleList(model_of(cls, layout[1:], shape) for _ in range(layout[0]))
+    module = cls()
+    for index in range(layout[0]):
+        module.register_buffer(f"b{index}", torch.rand(shape))
+    return module
+
+
+def loader(cls: type[nn.Module], layout: tuple[int, ...], load: Callable[..., object]) -> Contender:
+    state = model_of(nn.Module, layout, (8, 16)).state_dict()
+
+    def prepare() -> Callable[[], object]:
+        model = model_of(cls, layout, (8, 16) if cls is nn.Module else (0,))
+        return lambda: load(model, state)
+
+    return prepare
+
+
+def bench_load(rounds: int) -> None:
+    print("Loading into empty dynamic buffers, beside a stock load into buffers of the right shape")
+    stock = nn.Module.load_state_dict
+    for label, layout, load in [
+        ("1,000 buffers in one module", (1000,), stock),
+        ("5,000 buffers in one module", (5000,), stock),
+        ("25,000 buffers in one module", (25000,), stock),
+        ("5,000 buffers, 100 to a module", (50, 100), stock),
+        ("5,000 buffers, one to a module", (50, 100, 1), stock),
+        ("5,000 buffers in one module, all or nothing", (5000,), dynbuffer.load_state_dict),
+        ("5,000 buffers, one to a module, all or nothing", (50, 100, 1), dynbuffer.load_state_dict),
+    ]:
+        ours, peer = loader(DynamicBufferModule, layout, load), loader(nn.Module, layout, stock)
+        compare(label, ours, peer, rounds)
+
+
+def batches(count: int):
+    """Each batch is a new tensor, as it is when a model computes it."""
+    source = torch.rand(-(-TOTAL_ROWS // count), WIDTH)
+    for index in range(count):
+        size = TOTAL_ROWS * (index + 1) // count - TOTAL_ROWS * index // count
+        yield source[:size] + index
+
+
+def with_bank(source) -> torch.Tensor:
+    bank = MemoryBank()
+    for batch in source:
+        bank.append(batch)
+    return bank.rows
+
+
+def with_list(source) -> torch.Tensor:
+    return torch.cat(list(source))
+
+
+def bench_append(rounds: int) -> None:
+    def filler(fill: Callable[..., object], count: int, ready: bool) -> Contender:
+        def prepare() -> Callable[[], object]:
+            source = list(batches(count)) if ready else batches(count)
+            return lambda: fill(source)
+
+        return prepare
+
+    print("Appending 64 MiB and reading once, beside a list and one cat")
+    for ready, how in (False, "made in the loop"), (True, "already in memory"):
+        for count in APPENDS:
+            ours, peer = filler(with_bank, count, ready), filler(with_list, count, ready)
+            compare(f"{count:,} batches {how}", ours, peer, rounds)
+
+
+def bench_read(rounds: int) -> None:
+    print("Appending 8 rows and reading, microseconds a step")
+    batch = torch.rand(8, WIDTH)
+    for policy, bounded in ("fifo", False), ("fifo", True), ("reservoir", True):
+        costs = []
+        for steps in 1000, 4000, 16000:
+            times = []
+            for _ in range(3):
+                bank = MemoryBank(2 * steps if bounded else None, policy)
+                start = time.perf_counter()
+                for _ in range(steps):
+                    bank.append(batch)
+                    assert bank.rows.ndim == 2
+                times.append(time.perf_counter() - start)
+            costs.append(f"{statistics.median(times) / steps * 1e6:6.1f} over {steps:,} steps")
+        print(f"{policy + ', a quarter kept' if bounded else 'unbounded':<28}{','.join(costs)}")
+
+
+def resident(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
+
+
+def print_peaks(name: str) -> None:
+    """Run in a process of its own, so that neither contender inherits the other's heap."""
+    fill = {"bank": with_bank, "list": with_list}[name]
+    fill(torch.rand(64, WIDTH) + 1 for _ in range(20))
+    before = resident("VmRSS")
+    for count in APPENDS:
+        Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
+        data = fill(batches(count)).nbytes
+        print(f"{(resident('VmHWM') - before) / data:6.2f}x at {count:,} appends", end="")
+    print()
+
+
+def bench_memory(rounds: int) -> None:
+    if sys.platform != "linux":
+        print("Peak memory is measured on Linux only")
+        return
+    print("Peak resident memory over the data's 64 MiB")
+    for name in "bank", "list":
+        print(f"{name:<8}", end="", flush=True)
+        subprocess.run([sys.executable, __file__, "--peaks-of", name], check=True)
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return next(names, platform.processor())
+
+
+def main() -> None:
+    parts = {"load": bench_load, "append": bench_append, "read": bench_read, "memory": bench_memory}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; the default is all")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--no-huge-pages", action="store_true", help="on Linux, for this process")
+    parser.add_argument("--peaks-of", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.no_huge_pages and ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0):
+        parser.error("this kernel cannot turn huge pages off for a process")
+    if options.peaks_of:
+        print_peaks(options.peaks_of)
+        return
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no part is named {', '.join(sorted(unknown))}")
+    pages = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    print(
+        f"{cpu_name()}, {torch.get_num_threads()} threads, Python {platform.python_version()}, "
+        f"torch {torch.__version__}, dynbuffer {dynbuffer.__version__}"
+        + (f", huge pages: {pages.read_text().strip()}" if pages.exists() else "")
+        + (", but off here" if options.no_huge_pages else "")
+    )
+    for name in options.parts or parts:
+        print()
+        parts[name](options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from dynbuffer import AveragedModel, DynamicBufferModule, MemoryBank
+
+
+class Model(DynamicBufferModule):
+    dynamic_buffers = ("stats", "twin")
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1))
+        self.register_buffer("stats", None)
+        self.register_buffer("twin", None)
+        self.register_buffer("fixed", torch.zeros(1))
+        self.bank = MemoryBank(4, "reservoir")
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_weights_are_averaged_and_dynamic_buffers_copied(use_buffers):
+    model = Model()
+    model.bank.append(torch.zeros(3, 2))
+    average = AveragedModel(model, use_buffers=use_buffers)
+    model.bank.clear()  # The next bank has one row, which PyTorch would broadcast over three.
+    for step in range(1, 6):
+        model.weight.data.fill_(step)
+        model.fixed.fill_(step)
+        model.stats = model.twin = torch.arange(step) if step != 3 else None
+        model.bank.append(torch.full((1, 2), float(step)))
+        average.update_parameters(model)
+        mean = torch.tensor([(step + 1) / 2])
+        expected = model.state_dict() | {"weight": mean} | ({"fixed": mean} if use_buffers else {})
+        assert_close(average.module.state_dict(), expected)
+    assert average.module.twin is average.module.stats
+    assert average.module.stats.data_ptr() != model.stats.data_ptr()
+    assert average.module.bank.rows.data_ptr() != model.bank.rows.data_ptr()
+
+    fresh = AveragedModel(Model())
+    fresh.load_state_dict(average.state_dict())
+    assert_close(fresh.state_dict(), average.state_dict())
+
+
+def test_a_failed_update_leaves_the_buffers_in_place():
+    model = Model()
+    average = AveragedModel(model)
+    model.fixed = torch.zeros(3)
+    with pytest.raises(RuntimeError, match="shape"):
+        average.update_parameters(model)
+    assert [name for name, _ in model.named_buffers()] == ["fixed", "bank.rows"]
+
+
+def test_a_bank_added_later_is_named():
+    model = Model()
+    average = AveragedModel(model)
+    model.second = MemoryBank()
+    with pytest.raises(ValueError, match=r"second\.rows"):
+        average.update_parameters(model)
