@@ -145,6 +145,14 @@ def test_rows_added_in_inference_mode_serve_in_training(max_rows, policy):
     assert_close(query.grad, expected)
 
 
+def test_rows_assigned_in_inference_mode_serve_in_training():
+    bank, query = MemoryBank(), torch.ones(2, requires_grad=True)
+    with torch.inference_mode():
+        bank.rows = torch.ones(3, 2)
+    (bank.rows * query).sum().backward()
+    assert query.grad.tolist() == [3, 3]
+
+
 @every_bank
 def test_whatever_is_saved_holds_only_the_live_rows(max_rows, policy):
     bank = filled(max_rows, policy, batches=5)

@@ -76,6 +76,9 @@ class MemoryBank(DynamicBufferModule):
     @rows.setter
     def rows(self, rows: Tensor) -> None:
         check_fit(rows, self._max_rows)
+        if rows.is_inference():  # Rows set in validation must serve in training.
+            with torch.inference_mode(False):
+                rows = rows.clone()
         self._table()["rows"] = rows.detach() if rows.requires_grad else rows
         self._store, self._seen, self._is_part = None, max(self._seen, rows.shape[0]), False
 
@@ -98,9 +101,7 @@ class MemoryBank(DynamicBufferModule):
         """Forget the rows, their shape and their dtype, as if nothing had been appended."""
         unread = self._store if self._table()["rows"] is None else None
         device = (self.rows if unread is None else unread.like).device
-        with torch.inference_mode(False):
-            self.rows = torch.empty(0, device=device)
-        self._seen = 0
+        self.rows, self._seen = torch.empty(0, device=device), 0
 
     def __len__(self) -> int:
         if self._table()["rows"] is None and self._store is not None:
@@ -170,9 +171,9 @@ class MemoryBank(DynamicBufferModule):
         table = self._table()
         if "rows" in table and table["rows"] is None and self._store is not None:
             read = self._store.read
-            table["rows"] = (
-                torch.compiler.disable(read) if torch.compiler.is_compiling() else read
-            )()
+            if torch.compiler.is_compiling():
+                read = torch.compiler.disable(read)
+            table["rows"] = read()
         return table
 
     @_buffers.setter
@@ -187,7 +188,8 @@ class MemoryBank(DynamicBufferModule):
 
     def __getstate__(self) -> dict[str, Any]:
         table = {**self._buffers, "rows": compact(self.rows)}
-        return {**super().__getstate__(), "_buffers": table, "_store": None}  # type: ignore[no-untyped-call]
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**state, "_buffers": table, "_store": None}
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         before = self.rows
@@ -212,11 +214,9 @@ class MemoryBank(DynamicBufferModule):
     def _dtype_for(self, saved: torch.dtype) -> torch.dtype:
         """The dtype that saved rows get. A bank without rows has none yet, unless it was cast."""
         own = self.rows
-        return (
-            saved
-            if own.shape == (0,) and own.dtype == torch.float32
-            else loaded_dtype(own.dtype, saved)
-        )
+        if own.shape == (0,) and own.dtype == torch.float32:
+            return saved
+        return loaded_dtype(own.dtype, saved)
 
     def _load_dynamic(self, load: Load) -> None:
         load.replace_all(name for name in dynamic_names(self) if name != "rows")

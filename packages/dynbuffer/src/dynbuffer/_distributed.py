@@ -80,7 +80,7 @@ def gather_into(state: MutableMapping[str, Any], model: nn.Module) -> None:
             continue
         sizes = [0 if part is None else len(part) if part.ndim else 1 for part in parts]
         shared = first is not None and all(p is not None and identical(first, p) for p in parts)
-        if shared and (not holds_rows or (len(parts) > 1 and sum(sizes))):
+        if shared and (not holds_rows or (len(parts) > 1 and max(sizes) > 0)):
             state[key] = first  # Saving every copy would repeat the rows.
         elif holds_rows:
             state[key], seen = _concatenate(parts, f"'{key}'"), sum(h.seen for h in headers)
