@@ -14,6 +14,9 @@ EXACT_DB = 150.0
 _GAP_DB, _DEPTH_DB, _FLOOR_DB = 20, 40, 110
 # A value this large that quantization leaves untouched is a mask's filler, not signal.
 _FILLER = 1e4
+# The margin, in standard errors of the figure over the rows. New data varies as much again.
+_STANDARD_ERRORS = 2.5
+_SMALLEST_MARGIN_DB = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,29 @@ def decibels(signal: Any, noise: Any) -> Any:
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = np.where(noise == 0, np.inf, np.divide(signal, noise))
         return np.clip(10 * np.log10(ratio), -EXACT_DB, EXACT_DB)
+
+
+class Moments:
+    """Running sums over rows of signal and noise power, and of their products, for each part."""
+
+    def __init__(self, parts: int) -> None:
+        self.rows, self._sums = 0, np.zeros((5, parts))
+
+    def add(self, signal: Array, noise: Array) -> None:
+        self.rows += len(signal)
+        self._sums += np.sum([signal, noise, signal**2, noise**2, signal * noise], axis=1)
+
+    def sqnr(self) -> Array:
+        return np.asarray(decibels(*self._sums[:2]))
+
+    def margin(self) -> Array:
+        """In dB, by the delta method: it is wide when a few rows carry most of the noise."""
+        signal, noise = np.maximum(self._sums[:2], 1e-150)
+        signals, noises, both = self._sums[2:]
+        spread = np.maximum(signals / signal**2 + noises / noise**2 - 2 * both / signal / noise, 0)
+        error = np.sqrt(spread * self.rows / (self.rows - 1)) if self.rows > 1 else 1.0
+        margin = np.maximum(10 * np.log10(1 + _STANDARD_ERRORS * error), _SMALLEST_MARGIN_DB)
+        return np.where(self._sums[1] > 0, margin, 0.0)
 
 
 class _AxisPower:
@@ -132,6 +158,6 @@ def _elementwise(expected: Array, actual: Array) -> tuple[Array, Array]:
     wide = expected.astype(np.float64)
     same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
     with np.errstate(invalid="ignore", over="ignore"):
-        noise = np.nan_to_num(np.square(wide - actual), nan=1e200, posinf=1e200)
+        noise = np.nan_to_num(np.square(wide - actual), nan=1e100, posinf=1e100)
         counts = np.isfinite(wide) & ~(same & (np.abs(wide) >= _FILLER))
         return np.where(counts, np.square(wide), 0), np.where(same, 0, noise)

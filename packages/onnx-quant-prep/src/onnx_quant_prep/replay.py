@@ -39,7 +39,7 @@ def is_complete(site: Site, scheme: Scheme, backend: Backend) -> bool:
     static = scheme.mode == "static"
     needs_reach = static and site.kind == "conv" and backend.format == "integer"
     expected = (
-        (scheme.mean, site.in_channels),
+        (scheme.mean, None if scheme.mean is None else site.in_channels),
         (scheme.divisor, None if scheme.alpha is None else site.in_channels),
         (scheme.output_reach, site.out_channels if needs_reach else None),
     )

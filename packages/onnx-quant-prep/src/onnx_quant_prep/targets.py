@@ -9,16 +9,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnx_quant_prep.errors import InputError, TargetNotMetError
-from onnx_quant_prep.fidelity import EXACT_DB, Part, as_array, decibels, powers
+from onnx_quant_prep.fidelity import EXACT_DB, Moments, Part, as_array, powers
 from onnx_quant_prep.graph.index import Array
 from onnx_quant_prep.runtime import Session
 from onnx_quant_prep.samples.split import Batches
 
 Metric = Callable[[Mapping[str, Array], Mapping[str, Array]], float]
 
-# The margin, in standard errors of the figure over the rows. New data varies as much again.
-_STANDARD_ERRORS = 2.5
-_SMALLEST_MARGIN_DB = 0.25
 _METRIC_STANDARD_ERRORS = 1.0
 _RESAMPLES = 30
 
@@ -100,33 +97,22 @@ def ruined(parts: list[Part], target: Target) -> Score:
 def score(
     session: Session, batches: Batches, positions: Iterable[int], parts: list[Part], target: Target
 ) -> Score:
-    measured = []
+    moments = Moments(len(parts))
     collected: tuple[dict[str, list[Array]], ...] = tuple(defaultdict(list) for _ in range(3))
     for position in positions:
         feed, expected = batches.feeds[position], batches.expected[position]
         actual = session.run(feed)
-        measured.append(powers(parts, expected, actual, batches.rows[position]))
+        moments.add(*powers(parts, expected, actual, batches.rows[position]))
         if target.metric is not None:
             labels = {name: array for name, array in feed.items() if name not in session.inputs}
             for store, batch in zip(collected, (expected, actual, labels), strict=True):
                 for name, value in batch.items():
                     store[name].append(np.atleast_1d(as_array(value)))
-    signal, noise = np.concatenate(measured, axis=1)
-    result = Score(parts, decibels(signal.sum(axis=0), noise.sum(axis=0)), _margin(signal, noise))
+    result = Score(parts, moments.sqnr(), moments.margin())
     if target.metric is not None:
         tables = [{name: _stack(arrays) for name, arrays in store.items()} for store in collected]
-        result.drop, result.drop_margin = _drop(target.metric, len(signal), *tables)
+        result.drop, result.drop_margin = _drop(target.metric, moments.rows, *tables)
     return result
-
-
-def _margin(signal: Array, noise: Array) -> Array:
-    """By the delta method: a few rows that carry most of the noise make for a wide margin."""
-    rows = len(signal)
-    shares = [power / np.maximum(power.sum(axis=0), 1e-300) for power in (signal, noise)]
-    spread = np.square(shares[1] - shares[0]).sum(axis=0) * rows / max(rows - 1, 1)
-    relative_error = np.sqrt(spread) if rows > 1 else np.ones(signal.shape[1])
-    margin = np.maximum(10 * np.log10(1 + _STANDARD_ERRORS * relative_error), _SMALLEST_MARGIN_DB)
-    return np.where(noise.any(axis=0), margin, 0.0)
 
 
 def _stack(arrays: list[Array]) -> Array:

@@ -78,9 +78,11 @@ class Samples:
             if not block.rows:
                 yield block
                 continue
-            order = random.permutation(len(block))
-            cut = size if exact else -(-len(block) // 2)
-            for part in order[:cut], order[cut:]:
+            if exact:  # A fixed first axis may be no batch axis, so its rows stay together.
+                parts = np.split(np.arange(len(block)), [size])[:: random.choice([1, -1])]
+            else:
+                parts = np.array_split(random.permutation(len(block)), 2)
+            for part in parts:
                 if exact and len(part) < size:
                     self.dropped_rows += len(part)
                 elif len(part):

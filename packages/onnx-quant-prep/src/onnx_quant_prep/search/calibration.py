@@ -54,8 +54,9 @@ class Statistics:
         return (self._sum / self.count).astype(np.float32)
 
     @property
-    def power(self) -> Array:
-        return (self._squares / self.count).astype(np.float32)
+    def variance(self) -> Array:
+        variance = self._squares / self.count - (self._sum / self.count) ** 2
+        return np.maximum(variance, 0).astype(np.float32)
 
 
 @dataclass

@@ -20,6 +20,10 @@ _WORTHWHILE = 0.8
 # Static grids reach this far past the extremes seen in calibration.
 _HEADROOM = 1.1
 _OUTPUT_HEADROOM = 1.3
+# Few rows understate a channel's peak, so it is taken to be at least this many deviations out.
+_DEVIATIONS = 4.5
+# The bias makes up for rounding where the input's mean has this much power beside its variance.
+_NOTABLE_MEAN = 0.02
 # The weight's noise is estimated on about this many of its values.
 _SAMPLED_WEIGHTS = 2**17
 
@@ -44,7 +48,9 @@ class Smoother:
 
     def scheme(self, site: Site, mode: Mode, alpha: float | None) -> Scheme:
         scheme = Scheme(mode, alpha, None if alpha is None else self._divisor(alpha))
-        scheme.mean = self._input.mean
+        mean, seen = self._input.mean, self._input
+        if np.square(mean).sum() > seen.variance.sum() * max(_NOTABLE_MEAN, 4 / seen.count):
+            scheme.mean = mean
         if mode == "static":
             low, high = self._range(self._divisor(alpha))
             top = site.input_ceiling if alpha is None else np.inf
@@ -54,7 +60,8 @@ class Smoother:
         return scheme
 
     def _divisor(self, alpha: float | None) -> Array:
-        peak, weight = self._input.peak.astype(np.float64), self._weight_peak
+        seen, weight = self._input, self._weight_peak
+        peak = np.maximum(seen.peak, np.abs(seen.mean) + _spread(seen)).astype(np.float64)
         if alpha is None or not (peak * weight).any():
             return np.ones(len(peak), np.float32)
         # A channel that was quiet in calibration may wake up, and must not be blown up then.
@@ -84,7 +91,7 @@ class Smoother:
         if alpha not in self._weight_noises:
             divisor = self._divisor(alpha)
             # The mean's share of the error goes into the bias.
-            variance = np.maximum(self._input.power - self._input.mean**2, 0) / divisor**2
+            variance = self._input.variance / divisor**2
             noise = 0.0
             for site in self._sites:
                 stride = max(1, site.weight.size // _SAMPLED_WEIGHTS)
@@ -118,5 +125,12 @@ def _summarize(site: Site) -> tuple[Array, Array]:
 def _output_reach(site: Site, seen: Statistics) -> Array:
     """A channel that the Relu silenced in calibration keeps some room too."""
     reach = seen.peak if site.rectifier is None else np.maximum(seen.high, seen.peak / 4)
-    capped: Array = np.minimum(reach * np.float32(_OUTPUT_HEADROOM), np.float32(site.ceiling))
+    likely = (np.abs(seen.mean) if site.rectifier is None else seen.mean) + _spread(seen)
+    reach = np.maximum(reach * _OUTPUT_HEADROOM, likely)
+    capped: Array = np.minimum(reach, site.ceiling).astype(np.float32)
     return capped
+
+
+def _spread(seen: Statistics) -> Array:
+    spread: Array = _DEVIATIONS * np.sqrt(seen.variance)
+    return spread

@@ -1,0 +1,172 @@
+"""Small models for the tests, and a measure of fidelity that shares no code with the package."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def weight(*shape, seed=0):
+    fan_in = shape[0] if len(shape) == 2 else np.prod(shape[1:])
+    return normal(*shape, seed=seed + 100) / np.float32(np.sqrt(fan_in))
+
+
+def parse(text, opset=18, **constants):
+    """A model from ONNX's text syntax. An unnamed node takes the name of its first output."""
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
+    if "com.microsoft" not in text:
+        header = f'<ir_version: 10, opset_import: ["": {opset}]>'
+    model = onnx.parser.parse_model(f"{header}\nmodel {text}")
+    for name, value in constants.items():
+        value = np.float32(value) if isinstance(value, float) else value
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+    for node in nodes(model):
+        node.name = node.name or node.output[0]
+    return model
+
+
+def nodes(model):
+    graphs, found = [model.graph], []
+    for graph in graphs:
+        found += graph.node
+        graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    return found
+
+
+def op_types(model):
+    return {node.name: node.op_type for node in nodes(model)}
+
+
+def mlp(opset=18, seed=0):
+    return parse(
+        """(float[batch, 64] x) => (float[batch, 16] y) {
+            [first] a = MatMul(x, w1)
+            [first_bias] b = Add(a, b1)
+            c = Relu(b)
+            [second] d = Gemm<transB = 1>(c, w2, b2)
+            e = Relu(d)
+            [third] y = MatMul(e, w3)
+        }""",
+        opset,
+        w1=weight(64, 96, seed=seed),
+        b1=normal(96) / 10,
+        w2=weight(96, 80, seed=seed).T,
+        b2=normal(80) / 10,
+        w3=weight(80, 16, seed=seed),
+    )
+
+
+def fragile():
+    """`cancel` subtracts nearly equal numbers, so rounding it ruins the output."""
+    half = weight(48, 48)
+    return parse(
+        """(float[batch, 48] x) => (float[batch, 48] y) {
+            twin = Concat<axis = 1>(x, x)
+            [cancel] a = MatMul(twin, w1)
+            [robust] b = MatMul(a, w2)
+            [sturdy] y = MatMul(b, w3)
+        }""",
+        w1=np.concatenate([half * 100 + weight(48, 48, seed=1), half * -100]),
+        w2=weight(48, 48, seed=2),
+        w3=weight(48, 48, seed=3),
+    )
+
+
+def conv_net(opset=18):
+    return parse(
+        """(float[batch, 16, height, width] x) => (float[batch, 16, height, width] y) {
+            [one] a = Conv<pads = [1, 1, 1, 1]>(x, w1, b1)
+            b = Relu(a)
+            [two] c = Conv<pads = [1, 1, 1, 1]>(b, w2)
+            y = Add(c, x)
+        }""",
+        opset,
+        w1=weight(24, 16, 3, 3),
+        b1=normal(24) / 10,
+        w2=weight(16, 24, 3, 3),
+    )
+
+
+def control_flow():
+    """Both branches call their weight `w` and their result `r`. The Loop is inside one."""
+    model = parse(
+        """(float[batch, 48] x, bool flag) => (float[batch, 48] y) {
+            y = If(flag) <
+                then_branch = yes () => (float[batch, 48] r) {
+                    [in_then] start = MatMul(x, w)
+                    r, trace = Loop(steps, "", start) <
+                        body = each (int64 i, bool go, float[batch, 48] h)
+                            => (bool more, float[batch, 48] next, float[batch, 48] seen) {
+                            more = Identity(go)
+                            [in_loop] product = MatMul(h, recurrent)
+                            next = Tanh(product)
+                            seen = Identity(next)
+                        }
+                    >
+                },
+                else_branch = no () => (float[batch, 48] r) { [in_else] r = MatMul(x, w) }
+            >
+        }""",
+        steps=np.int64(3),
+        recurrent=weight(48, 48),
+    )
+    for seed, branch in enumerate(model.graph.node[0].attribute, 1):
+        branch.g.initializer.append(numpy_helper.from_array(weight(48, 48, seed=seed), "w"))
+    return model
+
+
+def run(model, **feed):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, options).run(None, feed)
+
+
+def decibels(expected, actual):
+    expected = np.asarray(expected, np.float64)
+    return 10 * np.log10(np.square(expected).sum() / (np.square(expected - actual).sum() + 1e-300))
+
+
+def sqnr(original, quantized, **feed):
+    return min(map(decibels, run(original, **feed), run(quantized, **feed)))
+
+
+def assert_standard(model):
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.domain for node in nodes(model)} == {""}
+
+
+def forced(model, feeds, mode, alpha=None, format="integer", assume_vnni=False):
+    """Every site of the model in one mode, with no search."""
+    from contextlib import closing
+
+    from onnx_quant_prep.discovery import survey
+    from onnx_quant_prep.graph.loading import load
+    from onnx_quant_prep.graph.model import raise_opset, split_weights
+    from onnx_quant_prep.progress import Progress
+    from onnx_quant_prep.rewrite import rewrite
+    from onnx_quant_prep.samples.signature import input_specs
+    from onnx_quant_prep.samples.split import Samples
+    from onnx_quant_prep.scheme import Backend
+    from onnx_quant_prep.search.calibration import calibrate
+    from onnx_quant_prep.search.options import Fitter
+    from onnx_quant_prep.search.stages import cut
+
+    backend = Backend(format, assume_vnni)
+    light = raise_opset(split_weights(load(model)), backend.opset)
+    found = survey(light)
+    assert found.units
+    assert not found.skipped
+    with closing(Samples()) as samples:
+        twice = [feed for feed in feeds for _ in range(2)]
+        samples.fill(twice, input_specs(light.proto.graph), None, labels=False)
+        calibration = calibrate(cut(light, found.sites), samples.search, Progress(False))
+    fitter = Fitter(found.units, calibration, backend)
+    plan = {site.name: fitter.scheme(site, mode, alpha) for site in found.sites}
+    result = rewrite(light, found.sites, plan, backend).to_proto()
+    assert_standard(result)
+    return result

@@ -1,0 +1,185 @@
+"""The command line: results, exit codes, and what it leaves on disk."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from builders import mlp, normal, parse, sqnr
+
+from onnx_quant_prep import __version__, files
+from onnx_quant_prep.cli import main
+from onnx_quant_prep.graph import model as light_model
+
+QUANTIZE = ["quantize", "model.onnx", "--data", "samples.npz", "-o", "int8.onnx"]
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def snapshot():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_quantize(capsys):
+    before = snapshot()
+    assert main([*QUANTIZE, "--min-sqnr", "30", "--batch-size", "8"]) == 0
+    out, err = capsys.readouterr()
+    assert all(word in out for word in ("SQNR", "Speed-up", "3 nodes", "Wrote int8.onnx"))
+    assert "Ranking" in err
+    assert snapshot() == before | {Path("int8.onnx"): Path("int8.onnx").read_bytes()}
+    assert sqnr("model.onnx", "int8.onnx", x=normal(8, 64)) > 30
+
+
+def test_json_recipe_and_selection(capsys):
+    Path("c.json").write_text('{"passes": [{"type": "ExcludeNodes", "patterns": "third"}]}')
+    selection = ["--config", "c.json", "--exclude-op", "Gemm"]
+    assert main([*QUANTIZE, *selection, "--json", "-q", "--save-recipe", "r.json"]) == 0
+    out, err = capsys.readouterr()
+    result = json.loads(out)
+    assert (list(result["quantized_nodes"]), err) == (["first"], "")
+    assert result["quantized_bytes"] == Path("int8.onnx").stat().st_size
+    assert main(["quantize", "model.onnx", "--recipe", "r.json", "-o", "again.onnx"]) == 0
+    assert Path("again.onnx").read_bytes() == Path("int8.onnx").read_bytes()
+
+
+def test_inspect(capsys):
+    assert main(["inspect", "model.onnx"]) == 0
+    assert "float32[batch, 64]" in capsys.readouterr().out
+    assert main(["inspect", "model.onnx", "--all", "--json", "--exclude", "third"]) == 0
+    listed = json.loads(capsys.readouterr().out)["nodes"]
+    assert len(listed) == 6
+    assert [node["name"] for node in listed if node["candidate"]] == ["first", "second"]
+
+
+def test_analyze(capsys):
+    assert main(["analyze", "model.onnx", "--data", "samples.npz", "--report", "r.html"]) == 0
+    assert "SQNR alone" in capsys.readouterr().out
+    assert "<svg" in Path("r.html").read_text("utf-8")
+
+
+def test_an_unreachable_target_exits_1_and_keeps_an_earlier_output(capsys):
+    Path("int8.onnx").write_text("earlier")
+    before = snapshot()
+    assert main([*QUANTIZE, "--min-sqnr", "90", "--json", "--report", "r.html"]) == 1
+    out, err = capsys.readouterr()
+    assert f"The best is {json.loads(out)['best']:.1f} dB" in err
+    assert snapshot() == before
+
+
+def test_a_model_without_weights_exits_1(capsys):
+    onnx.save(parse("(float[n, 64] x) => (float[n, 64] y) { y = Relu(x) }"), "model.onnx")
+    assert main(QUANTIZE) == 1
+    assert "no MatMul, Gemm, Conv" in capsys.readouterr().err
+
+
+def external():
+    onnx.save(mlp(), "model.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    return Path("w.bin")
+
+
+def cut(path, length):
+    path.write_bytes(path.read_bytes()[:length])
+
+
+def quantized_in_place():
+    main([*QUANTIZE, "-q"])
+    Path("int8.onnx").replace("model.onnx")
+
+
+def escaping():
+    external()
+    model = onnx.load("model.onnx", load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = "../w.bin"
+    Path("model.onnx").write_bytes(model.SerializeToString())
+
+
+def unknown_operator():
+    model = mlp()
+    model.graph.node[2].op_type = "Rectify"
+    onnx.save(model, "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "arguments", "message"),
+    [
+        (lambda: cut(Path("model.onnx"), 5000), [], "model.onnx is truncated"),
+        (lambda: cut(Path("model.onnx"), 0), [], "is not an ONNX model"),
+        (lambda: Path("model.onnx").unlink(), [], "cannot read the model"),
+        (lambda: external().unlink(), [], "w.bin, which is missing"),
+        (lambda: cut(external(), 100), [], "w.bin is truncated"),
+        (escaping, [], "outside its folder"),
+        (unknown_operator, [], "Rectify"),
+        (quantized_in_place, [], "already quantized"),
+        (lambda: np.savez("samples.npz", z=normal(8, 64)), [], "has no 'x'"),
+        (lambda: np.savez("samples.npz", x=normal(8, 63)), [], "shape [8, 63]"),
+        (lambda: np.savez("samples.npz", x=normal(8, 64) * np.nan), [], "NaN"),
+        (lambda: np.savez("samples.npz", x=normal(0, 64)), [], "no rows"),
+        (lambda: Path("c.toml").write_text("pases = []"), ["--config", "c.toml"], "unknown key"),
+        (None, ["--exclude", "frist"], "Did you mean 'first'"),
+        (None, ["-o", "./model.onnx"], "is an input"),
+        (None, ["--report", "samples.npz"], "is an input"),
+        (external, ["-o", "w.bin"], "is an input"),
+        (None, ["--report", "int8.onnx"], "named for two results"),
+        (None, ["-o", "absent/int8.onnx"], "no folder"),
+        (None, ["-o", "."], "it is a folder"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(spoil, arguments, message, capfd):
+    if spoil:
+        spoil()
+    before, _ = snapshot(), capfd.readouterr()
+    assert main([*QUANTIZE, "-q", *arguments]) == 2
+    out, err = capfd.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+    assert snapshot() == before
+
+
+def test_external_data_in_and_out(monkeypatch):
+    """Past 2 GB the weights go in a second file. Here the limit is lowered to get there."""
+    external()
+    monkeypatch.setattr(light_model, "SINGLE_FILE_BYTES", 1000)
+    before = snapshot()
+    assert main(QUANTIZE) == 0
+    assert snapshot().keys() - before.keys() == {Path("int8.onnx"), Path("int8.onnx.data")}
+    onnx.checker.check_model("int8.onnx", full_check=True)
+    assert sqnr(mlp(), "int8.onnx", x=normal(8, 64)) > 30
+
+
+def test_an_interrupt_between_two_writes_leaves_nothing(monkeypatch):
+    write = files.Transaction.write
+
+    def write_and_interrupt(self, path, content):
+        write(self, path, content)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(files.Transaction, "write", write_and_interrupt)
+    before, previous = snapshot(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert main([*QUANTIZE, "--report", "r.html"]) == 130
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert snapshot() == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these signals")
+def test_a_signal_during_the_search_leaves_nothing(workspace, monkeypatch):
+    np.savez("samples.npz", x=normal(20_000, 64))
+    monkeypatch.setenv("TMPDIR", str(workspace))
+    before = snapshot()
+    command = [sys.executable, "-m", "onnx_quant_prep", *QUANTIZE]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert "Running the float model" in process.stderr.readline()
+        process.terminate()
+        assert process.stderr.read().endswith("onnx-quant-prep: interrupted\n")
+    assert process.returncode == 130
+    assert snapshot() == before
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"onnx-quant-prep {__version__}\n"

@@ -1,0 +1,133 @@
+"""Saving a decision and repeating it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from builders import conv_net, fragile, mlp, normal, op_types, parse, sqnr
+
+from onnx_quant_prep import InputError, TargetNotMetError, quantize
+
+FROZEN = Path(__file__).parent / "frozen"
+X = normal(64, 64)
+
+
+@pytest.mark.parametrize("format", ["integer", "qdq"])
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [(fragile(), normal(64, 48)), (conv_net(), normal(32, 16, 8, 8))],
+    ids=["dense", "conv"],
+)
+def test_a_recipe_repeats_the_model_byte_for_byte(model, x, format, tmp_path, capsys):
+    first = quantize(model, x, min_sqnr=25, format=format, save_recipe=tmp_path / "r.json")
+    blind = quantize(model, recipe=tmp_path / "r.json")
+    checked = quantize(model, x, recipe=tmp_path / "r.json", progress=True)
+    assert len({r.model.SerializeToString() for r in (first, blind, checked)}) == 1
+    assert (blind.sqnr, blind.speedup, blind.float_nodes) == ({}, None, first.float_nodes)
+    assert checked.sqnr == first.sqnr
+    assert "Ranking" not in capsys.readouterr().err
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    quantize(mlp(), X).save_recipe(tmp_path / "r.json")
+    return tmp_path / "r.json"
+
+
+def edit(path, change):
+    document = json.loads(path.read_bytes())
+    change(document)
+    path.write_text(json.dumps(document), "utf-8-sig")
+
+
+def test_retrained_weights_are_calibrated_afresh(recipe):
+    with pytest.raises(InputError, match=r"other weights\. Give samples"):
+        quantize(mlp(seed=1), recipe=recipe)
+    result = quantize(mlp(seed=1), X, recipe=recipe)
+    assert sqnr(mlp(seed=1), result.model, x=normal(8, 64)) > 30
+    assert "calibrated afresh" in str(result)
+
+
+def test_a_recipe_that_misses_the_target(recipe):
+    with pytest.raises(TargetNotMetError, match="by this recipe"):
+        quantize(mlp(), X, recipe=recipe, min_sqnr=50)
+
+
+def test_a_recipe_edited_by_hand(recipe):
+    edit(recipe, lambda r: r["nodes"].pop("first"))
+    assert quantize(mlp(), recipe=recipe).float_nodes == {"first": "not in the recipe"}
+    edit(recipe, lambda r: r["nodes"].update(first={"mode": "static", "alpha": 0.7}))
+    assert quantize(mlp(), X, recipe=recipe).quantized_nodes["first"] == "static, α=0.7"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda r: r.update(version=2), "version 2.*Upgrade"),
+        (lambda r: r.pop("kind"), "is not a recipe"),
+        (lambda r: r.pop("format"), "'format' is missing"),
+        (lambda r: r.update(nodes={}), "quantizes no node"),
+        (lambda r: r.update(nodes=[]), "damaged"),
+        (lambda r: r["nodes"].update(frist=r["nodes"].pop("first")), "Did you mean 'first'"),
+        (lambda r: r["nodes"]["first"].update(mode="int4"), "in node 'first': 'mode' is 'int4'"),
+        (lambda r: r["nodes"]["first"].update(mode="int8"), "does not apply to 'first'"),
+        (lambda r: r["nodes"]["first"].update(alpah=1), "did you mean 'alpha'"),
+        (lambda r: r["nodes"]["first"].update(mean="AAAAAA=="), "calibration does not fit"),
+        (lambda r: r["nodes"]["first"].update(divisor="!"), "damaged in node 'first'"),
+    ],
+)
+def test_damaged_recipes(recipe, change, message):
+    edit(recipe, change)
+    with pytest.raises(InputError, match=message):
+        quantize(mlp(), recipe=recipe)
+
+
+def test_options_that_contradict_a_recipe(recipe):
+    with pytest.raises(InputError, match="a recipe fixes"):
+        quantize(mlp(), recipe=recipe, format="qdq")
+    with pytest.raises(InputError, match="needs samples"):
+        quantize(mlp(), recipe=recipe, min_sqnr=30)
+
+
+def frozen_model():
+    """One node for each mode. Its weights are exact, so they never change with NumPy."""
+
+    def pattern(*shape):
+        steps = np.arange(np.prod(shape)) ** 2 % 101 - 50
+        return (steps.reshape(shape) / 256).astype(np.float32)
+
+    return parse(
+        """(int64[n, 32, 4] ids) => (float[n, 32, 32] y) {
+            words = Gather(table, ids)
+            places = Gather(other, ids)
+            sum = Add(words, places)
+            conv = Conv(sum, kernel)
+            relu = Relu(conv)
+            narrow = Conv(relu, second_kernel)
+            flat = Flatten<axis = 2>(narrow)
+            dynamic = MatMul(flat, w1)
+            rowwise = MatMul(dynamic, w2)
+            static = MatMul(rowwise, w3)
+            y = Reshape(static, shape)
+        }""",
+        table=pattern(40, 16),
+        other=pattern(41, 16),
+        kernel=pattern(24, 32, 2, 2),
+        second_kernel=pattern(32, 24, 2, 2),
+        w1=pattern(28, 33),
+        w2=pattern(33, 34),
+        w3=pattern(34, 32),
+        shape=np.array([-1, 32, 32]),
+    )
+
+
+def test_the_frozen_recipe():
+    result = quantize(frozen_model(), recipe=FROZEN / "recipe-v1.json")
+    assert result.quantized_nodes == {
+        **{"words": "int8", "places": "float16", "conv": "static, α=0.5", "narrow": "dynamic"},
+        **{"dynamic": "dynamic, α=0.8", "rowwise": "per-row", "static": "static, α=0.5"},
+    }
+    assert op_types(result.model)["conv"] == "QLinearConv"
+    ids = np.arange(8 * 128).reshape(8, 32, 4) ** 2 % 37
+    assert sqnr(frozen_model(), result.model, ids=ids) > 27

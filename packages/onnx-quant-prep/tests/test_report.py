@@ -1,0 +1,95 @@
+"""The HTML report, in a real browser, and the summary."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+from builders import fragile, mlp, normal
+from playwright.sync_api import sync_playwright
+
+from onnx_quant_prep import analyze, quantize
+
+HOSTILE = '/<img src=x onerror="window.broken=1">$rows/MatMul'
+
+
+@pytest.fixture(scope="module")
+def found():
+    model = fragile()
+    model.graph.node[2].name = HOSTILE
+    return analyze(model, normal(64, 48), min_sqnr=28)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    page, trouble = browser.new_page(), []
+    page.on("pageerror", trouble.append)
+    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request))
+
+    def opened(findings):
+        findings.save_report(tmp_path / "report.html")
+        page.goto((tmp_path / "report.html").as_uri())
+        return page
+
+    yield opened
+    page.close()
+    assert trouble == []
+
+
+def visible_names(page):
+    return page.locator("tbody tr:visible .name").all_inner_texts()
+
+
+def test_it_shows_the_curve_the_ranking_and_the_reasons(show, found):
+    page = show(found)
+    assert f"{found.sqnr['y']:.1f} dB" in page.inner_text("dl")
+    assert page.locator("circle.chosen").count() == 1
+    assert page.locator("circle.measured").count() >= 1
+    chosen, target = (page.locator(each).bounding_box() for each in ("circle.chosen", ".target"))
+    assert chosen["y"] < target["y"]
+    assert visible_names(page)[0] == "cancel"
+    assert "too sensitive" in page.inner_text("tr.float")
+
+
+def test_names_stay_text(show, found):
+    page = show(found)
+    assert HOSTILE in page.inner_text("tbody")
+    assert page.locator("img").count() == 0
+
+
+def test_filtering_and_sorting(show, found):
+    page = show(found)
+    page.click("text=SQNR alone")
+    assert visible_names(page)[0] == "cancel"
+    page.click("text=SQNR alone")
+    assert visible_names(page)[-1] == "cancel"
+    page.fill("input", "STURDY")
+    assert visible_names(page) == ["sturdy"]
+
+
+def test_light_dark_and_narrow(show, found):
+    page, backgrounds = show(found), []
+    for scheme in "light", "dark":
+        page.emulate_media(color_scheme=scheme)
+        backgrounds.append(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert backgrounds == ["rgb(255, 255, 255)", "rgb(18, 22, 29)"]
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_reports_without_a_choice_or_a_search(show, tmp_path):
+    assert "out of reach" in show(analyze(mlp(), normal(64, 64), min_sqnr=90)).inner_text(".note")
+    quantize(mlp(), normal(64, 64), save_recipe=tmp_path / "r.json")
+    assert "No search was run" in show(quantize(mlp(), recipe=tmp_path / "r.json")).inner_text(
+        "body"
+    )
+
+
+def test_the_summary_says_when_there_is_no_speed_up(found):
+    assert "no speed-up" in str(replace(found, float_seconds=1.0, quantized_seconds=1.2))
+    assert "no speed-up" not in str(replace(found, float_seconds=1.0, quantized_seconds=0.5))

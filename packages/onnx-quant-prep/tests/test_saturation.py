@@ -1,0 +1,82 @@
+"""Results are right on x86 without VNNI, wherever they were made."""
+
+import platform
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from builders import decibels, forced, normal, parse, run
+from hypothesis import given
+from hypothesis import strategies as st
+from onnx import numpy_helper
+
+
+def ones(kind):
+    if kind == "MatMul":
+        text, shape = "(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", (64,)
+        return parse(text, w=np.ones((64, 64), np.float32)), np.ones((4, *shape), np.float32)
+    channels = 16 if kind == "Conv" else 15
+    text = f"(float[n, {channels}, 5, 5] x) => (float[n, 16, 3, 3] y) {{ y = Conv(x, w) }}"
+    w = np.ones((16, channels, 3, 3), np.float32)
+    return parse(text, w=w), np.ones((4, channels, 5, 5), np.float32)
+
+
+def int8_weight(model):
+    arrays = [numpy_helper.to_array(tensor) for tensor in model.graph.initializer]
+    return max((array for array in arrays if array.dtype == np.int8), key=np.size).astype(int)
+
+
+@given(inputs=st.integers(40, 49), offset=st.floats(-3, 3), seed=st.integers(0, 99))
+def test_no_pair_of_weights_can_overflow_16_bits(inputs, offset, seed):
+    text = f"(float[n, {inputs}] x) => (float[n, 32] y) {{ y = MatMul(x, w) }}"
+    model = parse(text, w=normal(inputs, 32, seed=seed) + np.float32(offset))
+    w = int8_weight(forced(model, [{"x": normal(4, inputs)}], "dynamic", 0.5))
+    assert np.abs(w[0:-1:2] + w[1::2]).max() * 255 < 2**15
+
+
+def test_weights_keep_more_than_seven_bits():
+    model = parse("(float[n, 256] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=normal(256, 8))
+    w = int8_weight(forced(model, [{"x": normal(4, 256)}], "dynamic"))
+    assert np.abs(w).max(axis=0).mean() > 85
+
+
+def without_vnni():
+    """A prefix under which Python sees an x86 CPU with AVX2 and no VNNI."""
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        pytest.skip("saturation is particular to x86, and is emulated on Linux")
+    with open("/proc/cpuinfo") as file:  # noqa: PTH123
+        flags = file.read()
+    if "avx2" in flags and "vnni" not in flags:
+        return []
+    if shutil.which("qemu-x86_64") is None:
+        pytest.skip("needs an AVX2 CPU without VNNI, or qemu-user to present one")
+    return ["qemu-x86_64", "-cpu", "Haswell"]
+
+
+RUN_ALL = """
+import pathlib, numpy, onnxruntime
+for path in pathlib.Path().glob("*.onnx"):
+    y = onnxruntime.InferenceSession(path).run(None, {"x": numpy.load(path.stem + ".npy")})
+    numpy.save(path.stem + ".npy", y[0])
+"""
+
+
+def test_on_a_cpu_that_saturates(tmp_path):
+    prefix, expected = without_vnni(), {}
+    cases = [("MatMul", mode, "integer", False) for mode in ("dynamic", "per-row", "static")]
+    cases += [(k, m, "integer", False) for k in ("Conv", "OddConv") for m in ("dynamic", "static")]
+    cases += [("MatMul", "static", "qdq", False), ("MatMul", "dynamic", "integer", True)]
+    for kind, mode, format, assume_vnni in cases:
+        (model, x), name = ones(kind), f"{kind}-{mode}-{format}-{assume_vnni}"
+        quantized = forced(model, [{"x": x}], mode, None, format, assume_vnni)
+        onnx.save(quantized, tmp_path / f"{name}.onnx")
+        np.save(tmp_path / f"{name}.npy", x)
+        expected[name] = run(model, x=x)[0]
+    command = [*prefix, sys.executable, "-c", RUN_ALL]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    wrong = [n for n, y in expected.items() if decibels(y, np.load(tmp_path / f"{n}.npy")) < 35]
+    # The one made for VNNI shows that this CPU does saturate.
+    assert wrong == ["MatMul-dynamic-integer-True"]
