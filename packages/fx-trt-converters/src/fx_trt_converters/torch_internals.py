@@ -119,7 +119,7 @@ def trace_call(
     torch._C._set_mkldnn_enabled(False)
     try:
         with mode, enable_python_dispatcher():
-            module = make_fx(torch.func.functionalize(function), tracing_mode="real")(*fakes)
+            module = make_fx(function, tracing_mode="real")(*fakes)
     finally:
         torch._C._set_mkldnn_enabled(had_onednn)
     return module, fixed + [guard.expr.xreplace(originals) for guard in environment.guards]
@@ -128,3 +128,19 @@ def trace_call(
 def is_composite(target: Any) -> bool:
     """Whether an operator has no kernel of its own, only a definition in terms of others."""
     return schema_of(target) is not None and bool(target._can_decompose())
+
+
+def serialized_dtype(code: int) -> torch.dtype:
+    from torch._export.serde.serialize import deserialize_scalar_type
+
+    return deserialize_scalar_type(code)  # type: ignore[arg-type]
+
+
+def deserialize_program(
+    document: dict[str, Any], weights: dict[str, Any], constants: dict[str, Any]
+) -> torch.export.ExportedProgram:
+    """An exported program from its JSON. Given tensors rather than bytes, it unpickles nothing."""
+    from torch._export.serde import schema, serialize
+
+    parsed = serialize._dict_to_dataclass(schema.ExportedProgram, document)
+    return serialize.ExportedProgramDeserializer().deserialize(parsed, weights, constants, None)

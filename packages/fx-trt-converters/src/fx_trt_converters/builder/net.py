@@ -98,8 +98,8 @@ def constant(network: INetworkDefinition, value: Any) -> ITensor:
     if network not in _kept:
         raise InputError("`constant` takes the network that was handed to the converter.")
     tensor = torch.as_tensor(value)
-    if tensor.dtype == torch.uint8:  # There are no uint8 constants, only casts to it.
-        return network.add_cast(constant(network, tensor.float()), trt.uint8).get_output(0)
+    if tensor.dtype == torch.uint8:  # There are no uint8 constants.
+        tensor = tensor.to(torch.int32)
     layer = network.add_constant(tuple(tensor.shape), _weights(network, tensor))
     if layer is None:
         raise ConversionError(f"TensorRT rejected a constant: {take_errors()}")

@@ -19,6 +19,8 @@ Size: TypeAlias = "int | Value"
 Operand: TypeAlias = "Value | float"
 
 HALVES = (torch.float16, torch.bfloat16)
+BYTES = (torch.uint8, torch.int8)
+"""TensorRT has these only at a network's edges, so inside it their values travel as int32."""
 
 
 class Value:

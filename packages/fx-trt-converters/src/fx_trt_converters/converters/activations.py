@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..builder.arithmetic import maximum, minimum, reduce, where
-from ..builder.movement import along, full
+from ..builder.movement import along
 from ..builder.value import Value
 from .table import Op, converts
 from .unary import log1p
@@ -101,8 +101,8 @@ def prelu(op: Op, x: Value, slopes: Value) -> Value:
 
 @converts("softmax.int _softmax", cast="result")
 def softmax(op: Op, x: Value, dim: int, _: object = None) -> Value:
-    if x.rank == 0:
-        return x - x + full(op.net, [], 1, x.dtype)
+    if x.rank < 2:  # The layer needs two axes.
+        return softmax(op, x.lift(2), 1).reshape(x.shape)
     return op.net.emit("softmax", x, axes=1 << x.axis(dim))
 
 

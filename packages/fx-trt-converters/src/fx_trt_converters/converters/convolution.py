@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..builder.movement import along, pad, squeeze, unsqueeze
+import torch
+
+from ..builder.movement import along, pad, squeeze, take, unsqueeze
 from ..builder.value import Value
 from ..library import trt
 from .table import Op, converts, per_axis
@@ -49,13 +51,25 @@ def conv_transpose(
     # Output padding first gives back what the padding cropped; beyond that, it is zeros.
     after = [max(crop - more, 0) for crop, more in zip(before, extra, strict=True)]
     zeros = {i - axes: (0, extra[i] - before[i]) for i in range(axes) if extra[i] > before[i]}
-    geometry = _geometry(per_axis(stride, axes), per_axis(dilation, axes), before, after)
+    stride, dilation = per_axis(stride, axes), per_axis(dilation, axes)
+    if max(stride) > 1 and max(dilation) > 1:  # TensorRT builds either, but not both at once.
+        weight, dilation = _dilated(weight, dilation), [1] * axes
+    geometry = _geometry(stride, dilation, before, after)
     maps = weight.static_shape()[1] * groups
     result = _layer("deconvolution_nd", x, weight, None if zeros else bias, maps, groups, geometry)
     if zeros:
         result = pad(result, zeros)
         return result if bias is None else result + along(bias, -axes - 1, result.rank)
     return result
+
+
+def _dilated(weight: Value, dilation: list[int]) -> Value:
+    """The kernel with zeros between its taps."""
+    for axis, step in enumerate(dilation, start=2):
+        positions = torch.arange((weight.static_size(axis) - 1) * step + 1)
+        taps = take(weight, axis, weight.net.value(positions // step))
+        weight = taps * along(weight.net.value(positions % step == 0), axis, weight.rank)
+    return weight
 
 
 @converts("convolution _convolution")

@@ -8,7 +8,6 @@ from ..builder import movement
 from ..builder.arithmetic import larger, maximum
 from ..builder.movement import full
 from ..builder.value import Operand, Size, Value
-from ..errors import UnsupportedError
 from .table import Op, converts
 
 
@@ -55,12 +54,6 @@ def arange(op: Op, *arguments: Operand) -> Value:
 
 @converts("_to_copy to.dtype to.dtype_layout to.device to.other type_as")
 def cast(op: Op, x: Value, *_: object, **__: object) -> Value:
-    if op.dtype in (torch.uint8, torch.int8) and op.dtype != x.dtype:
-        # PyTorch wraps what does not fit; in TensorRT that is undefined.
-        lowest = torch.iinfo(op.dtype).min
-        x = (x.to(torch.int64) - lowest) % 256 + lowest
-        if op.dtype == torch.int8:
-            raise UnsupportedError("TensorRT keeps int8 for quantized values; cast to int32.")
     return x
 
 

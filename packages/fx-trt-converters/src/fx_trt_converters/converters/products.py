@@ -30,6 +30,15 @@ def add_product(op: Op, bias: Value, a: Value, b: Value, *, beta: float, alpha: 
     return result * alpha if beta == 0 else result * alpha + bias * beta  # Zero ignores even NaN.
 
 
+@converts("bilinear")
+def bilinear(op: Op, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    pairs = unsqueeze(a, -1) * unsqueeze(b, -2)
+    size = weight.size(1) * weight.size(2)
+    return linear(
+        op, pairs.reshape([*a.shape[:-1], size]), weight.reshape([weight.size(0), size]), bias
+    )
+
+
 @converts("cdist _cdist_forward _euclidean_dist", cast="wide")
 def cdist(op: Op, a: Value, b: Value, p: float = 2, mode: int | None = 1) -> Value:
     many = any(not 0 <= x.dims[-2] <= _DIRECT_ROWS for x in (a, b))

@@ -1,41 +1,50 @@
-"""Rounding to an integer grid. Eager-quantized modules and QAT models both arrive as this."""
+"""Rounding to an integer grid. Tracing writes eager-quantized modules in these terms."""
 
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from ..builder.arithmetic import maximum, minimum
 from ..builder.movement import along
-from ..builder.value import Operand, Value
-from ..errors import UnsupportedError
+from ..builder.value import Value
 from ..library import trt, trt_type
 from .table import Op, converts
 
 
-@converts(
-    "fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine.tensor_qparams", folds=False
-)
-def per_tensor(op: Op, x: Value, scale: Operand, zero: Operand, low: int, high: int) -> Value:
-    return _quantize(x, _known(scale).reshape(()), _known(zero).reshape(()), None, low, high)
+# PyTorch's own `fake_quantize` operators, in a form that can be exported.
+@torch.library.custom_op("fx_trt::quantize", mutates_args=())
+def quantize(x: Tensor, scale: float, zero: int, low: int, high: int) -> Tensor:
+    return torch.fake_quantize_per_tensor_affine(x, scale, zero, low, high)
 
 
-@converts("fake_quantize_per_channel_affine", folds=False)
+@torch.library.custom_op("fx_trt::quantize_channels", mutates_args=())
+def quantize_channels(
+    x: Tensor, scales: Tensor, zeros: Tensor, axis: int, low: int, high: int
+) -> Tensor:
+    return torch.fake_quantize_per_channel_affine(x, scales, zeros, axis, low, high)
+
+
+for _operator in (quantize, quantize_channels):
+    _operator.register_fake(lambda x, *_: torch.empty_like(x))
+
+
+@converts(torch.ops.fx_trt.quantize.default, folds=False)
+def per_tensor(op: Op, x: Value, scale: float, zero: int, low: int, high: int) -> Value:
+    return _quantize(x, torch.tensor(scale), torch.tensor(float(zero)), None, low, high)
+
+
+@converts(torch.ops.fx_trt.quantize_channels.default, folds=False)
 def per_channel(
-    op: Op, x: Value, scale: Value, zero: Value, axis: int, low: int, high: int
+    op: Op, x: Value, scales: Value, zeros: Value, axis: int, low: int, high: int
 ) -> Value:
-    return _quantize(x, _known(scale), _known(zero), x.axis(axis), low, high)
-
-
-def _known(operand: Operand) -> torch.Tensor:
-    if not isinstance(operand, Value):
-        return torch.tensor(float(operand))
-    if operand.const is None:
-        raise UnsupportedError("Quantization scales and zero points must be constants.")
-    return operand.const.float()
+    assert scales.const is not None
+    assert zeros.const is not None
+    return _quantize(x, scales.const, zeros.const.float(), axis, low, high)
 
 
 def _quantize(
-    x: Value, scale: torch.Tensor, zero: torch.Tensor, axis: int | None, low: int, high: int
+    x: Value, scale: Tensor, zero: Tensor, axis: int | None, low: int, high: int
 ) -> Value:
     net = x.net
     step, first, last = (net.value(part) for part in (scale, low - zero, high - zero))

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from ..builder.net import Net
-from ..builder.value import Operand, Value
+from ..builder.value import BYTES, Operand, Value
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -36,10 +36,10 @@ class Op:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the first result."""
+        """The type in which to compute the first result."""
         first = self.out[0] if isinstance(self.out, list | tuple) else self.out
         dtype: torch.dtype = first.dtype
-        return dtype
+        return torch.int32 if dtype in BYTES else dtype
 
     def value(self, operand: Operand) -> Value:
         """A number as a tensor of the result's type. A tensor is returned as it is."""

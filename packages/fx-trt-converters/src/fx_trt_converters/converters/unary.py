@@ -69,6 +69,11 @@ def square(op: Op, x: Value) -> Value:
     return x * x
 
 
+@converts("erfc", cast="wide")
+def erfc(op: Op, x: Value) -> Value:
+    return 1 - x.unary("ERF")
+
+
 @converts("log2 log10", cast="wide")
 def log_base(op: Op, x: Value) -> Value:
     return x.unary("LOG") / math.log(int(op.name[3:]))

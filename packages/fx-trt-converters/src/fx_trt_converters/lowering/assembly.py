@@ -121,13 +121,18 @@ def _stand_in(net: Net, node: Node, program: Program) -> Any:
 
 def _mark_output(assembly: Assembly, node: Node, name: str) -> None:
     net = assembly.net
-    value = net.value(assembly.values[node])
+    value = net.value(assembly.values[node], getattr(node.meta.get("val"), "dtype", None))
     # An input cannot be an output too, and no tensor can be two outputs.
     if value.const is not None or value.trt.is_network_input or value.trt.is_network_output:
-        value = net.emit("identity", value)
+        value = net.emit("identity", value) if value.dtype != torch.uint8 else _recast(value)
     taken = {spec.name for spec in assembly.inputs}
     while name in taken:
         name += "_"
     value.trt.name = name
     net.definition.mark_output(value.trt)
     assembly.outputs.append(name)
+
+
+def _recast(value: Value) -> Value:
+    """A new uint8 tensor, which only a cast may make."""
+    return value.net.emit("cast", value.to(torch.float32), trt_type(torch.uint8))

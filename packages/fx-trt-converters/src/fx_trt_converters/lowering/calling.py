@@ -12,9 +12,9 @@ from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from .. import registry
 from ..builder.net import Net
-from ..builder.value import HALVES, Value
+from ..builder.value import BYTES, HALVES, Value
 from ..converters.table import BUILTINS, Op
-from ..errors import ConversionError, UnsupportedError
+from ..errors import ConversionError
 from ..library import trt
 from ..torch_internals import named_arguments, pytree, schema_of
 from ..tracing.program import example_of
@@ -22,7 +22,6 @@ from ..tracing.user_calls import UserCall
 
 # The result's fake tensor tells the type, and an engine has one device and one layout.
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_BYTES = (torch.uint8, torch.int8)
 
 
 def call_builtin(net: Net, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -33,8 +32,6 @@ def call_builtin(net: Net, node: Node, args: Any, kwargs: dict[str, Any]) -> Any
         named = [formal.name for formal in schema.arguments if formal.kwarg_only]
         kwargs = {name: given[name] for name in named if name not in _PLACEMENT}
     op = Op(net, node.target, node.meta.get("val"), _used(node), example_of(node.args))
-    if builtin.cast != "none" and op.dtype in _BYTES:
-        raise UnsupportedError(f"TensorRT does no arithmetic in {op.dtype}. Cast to int32 first.")
 
     def prepare(argument: Any, formal: Any) -> Any:
         if isinstance(argument, list | tuple):
@@ -44,7 +41,7 @@ def call_builtin(net: Net, node: Node, args: Any, kwargs: dict[str, Any]) -> Any
         if builtin.cast == "none":
             if argument.dtype == torch.float64 and argument.const is not None:
                 return argument.to(torch.float32)
-            return argument.to(torch.int32) if argument.dtype in _BYTES else argument
+            return argument.to(torch.int32) if argument.dtype in BYTES else argument
         wide = builtin.cast == "wide" and op.dtype in HALVES
         return argument.to(torch.float32 if wide else op.dtype)
 
@@ -159,12 +156,16 @@ def _conform(net: Net, result: Any, fake: Any, cast: bool) -> Any:
         return result
     if isinstance(result, list | tuple):
         raise ConversionError(f"The converter must return one tensor, not {len(result)}.")
-    value = net.value(result, fake.dtype if cast else None)
+    value, dtype = net.value(result), fake.dtype
+    if dtype in BYTES and value.const is None:
+        lowest, dtype = torch.iinfo(dtype).min, torch.int32
+        value = (value.to(dtype) - lowest) % 256 + lowest  # PyTorch wraps what does not fit.
+    value = net.value(result, dtype) if cast and dtype is fake.dtype else value
     expected = tuple(size if isinstance(size, int) else -1 for size in fake.shape)
     sizes = zip(value.dims, expected, strict=False)
     if value.rank != len(expected) or any(a != b and -1 not in (a, b) for a, b in sizes):
         raise ConversionError(f"The layers give shape {value.dims}, but PyTorch gives {expected}.")
-    if value.dtype != fake.dtype:
+    if value.dtype != dtype:
         raise ConversionError(f"The layers give {value.dtype}, but PyTorch gives {fake.dtype}.")
     if not cast and any(a >= 0 > b for a, b in zip(value.dims, expected, strict=True)):
         raise ConversionError(

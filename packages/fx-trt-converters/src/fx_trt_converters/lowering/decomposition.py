@@ -12,13 +12,19 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from ..converters.table import BUILTINS
 from ..errors import UnsupportedError
 from ..torch_internals import decomposition_of, is_composite, trace_call
+from ..tracing.mutation import make_functional, needs_functionalization
 from ..tracing.profile import Profile
 from ..tracing.source import name_of
 from .folding import is_random
 
 _NO_CONVERTER = "It has no converter. `@tensorrt_converter` registers one."
+_SAME_IN_ATEN = frozenset(
+    "abs add sub mul neg sqrt rsqrt exp log log1p expm1 sin cos tanh erf erfc ceil floor round "
+    "reciprocal maximum minimum eq ne lt le gt ge where bitwise_and bitwise_or bitwise_not".split()
+)
 _log = logging.getLogger(__name__)
 
 
@@ -39,13 +45,18 @@ def decompose(node: Node, profile: Profile) -> GraphModule:
         given = dict(zip(sources, operands, strict=True))
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
         on_cpu = {k: torch.device("cpu") if k == "device" else v for k, v in kwargs.items()}
-        return definition(*args, **on_cpu)
+        result = definition(*args, **on_cpu)
+        return list(result) if isinstance(result, tuple) else result
 
+    examples = [source.meta["val"] for source in sources]
     try:
-        module, conditions = trace_call(call, [source.meta["val"] for source in sources])
+        module, conditions = trace_call(call, examples)
+        if needs_functionalization(module.graph):
+            module, conditions = trace_call(torch.func.functionalize(call), examples)
     except Exception as error:
         _log.debug("PyTorch could not decompose %s", node.target, exc_info=True)
         raise UnsupportedError(_NO_CONVERTER) from error
+    make_functional(module.graph)
     if any(step.target is node.target for step in module.graph.nodes):
         raise UnsupportedError(_NO_CONVERTER)
     if not profile.holds(conditions):
@@ -53,5 +64,17 @@ def decompose(node: Node, profile: Profile) -> GraphModule:
             "It converts only for fixed sizes: PyTorch's definition of it is not the same "
             "across the dynamic range."
         )
+    for step in module.graph.nodes:
+        step.target = _aten_twin(step.target) or step.target
     module.graph.eliminate_dead_code(lambda step: step.op in ("placeholder", "output"))
     return module
+
+
+def _aten_twin(target: Any) -> Any:
+    """Definitions end in primitives, and the element-wise ones have ATen twins with converters."""
+    name = name_of(target).split(".")
+    if name[0] != "prims" or name[1] not in _SAME_IN_ATEN:
+        return None
+    packet = getattr(torch.ops.aten, name[1])
+    overloads = (getattr(packet, overload) for overload in packet.overloads())
+    return next((overload for overload in overloads if overload in BUILTINS), None)

@@ -29,7 +29,7 @@ def read(definition: Any) -> Plan:
         for i in range(layer.num_outputs)
     }
     outputs = tuple(definition.get_output(i).name for i in range(definition.num_outputs))
-    roots = [index for index, layer in enumerate(layers) if layer.type.name == "ASSERTION"]
+    roots = [index for index, layer in enumerate(layers) if _kind(library, layer) == "ASSERTION"]
     roots += [makers[name] for name in outputs if name in makers]
 
     # Inputs can be set after a layer is added, so the network's own order is not enough.
@@ -60,8 +60,13 @@ def _port(tensor: Any) -> Port:
         raise InputError(f"TensorRT finds the network invalid: {take_errors()}") from None
 
 
+def _kind(library: Any, layer: Any) -> str:
+    # Activation and pooling layers hide `type` behind an attribute of their own.
+    return str(library.ILayer.type.fget(layer).name)
+
+
 def _layer(library: Any, layer: Any) -> Layer:
-    kind = layer.type.name
+    kind = _kind(library, layer)
     if kind not in RULES:
         raise NotImplementedError(f"The CPU evaluator does not know {kind} layer '{layer.name}'.")
     rule = RULES[kind]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
 import torch
@@ -83,14 +85,16 @@ def _export(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any) -> Ex
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Keep PyTorch from logging a failure that we are about to explain."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    """Keep PyTorch from printing the whole graph for a failure that we are about to explain."""
+    logger, printed = logging.getLogger("torch._subclasses.fake_tensor"), io.StringIO()
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stderr(printed):
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
             warnings.filterwarnings("ignore", ".*_flat_weights", UserWarning)  # Of nn.LSTM's own.
             yield
+        if printed.getvalue():
+            sys.stderr.write(printed.getvalue())
     finally:
         logger.disabled = was_disabled
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.export import Dim
 
+from ..errors import TraceError
 from ..torch_internals import pytree
 
 
 def for_tracing(module: torch.nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any) -> Any:
     """Copies in which no dynamic axis has size 1, which `torch.export` would take for fixed."""
     # Copies also keep apart a tensor given twice, which would be traced as one input.
-    inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().contiguous().clone(), inputs)
+    inputs = pytree.tree_map_only(torch.Tensor, _dense_copy, inputs)
     if isinstance(dynamic_shapes, dict):
         try:
             bound = inspect.signature(module.forward).bind(*inputs)
@@ -23,6 +24,12 @@ def for_tracing(module: torch.nn.Module, inputs: tuple[Any, ...], dynamic_shapes
         bound.arguments.update(_widen(dict(bound.arguments), dynamic_shapes))
         return bound.args
     return _widen(inputs, dynamic_shapes)
+
+
+def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TraceError("TensorRT has no sparse or nested tensors. Make the input a dense one.")
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _widen(example: Any, spec: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from ..errors import TraceError
-from .mutation import functional_twin, needs_functionalization, writes
+from .mutation import make_functional, needs_functionalization
 from .source import name_of
 from .training import refuse_training
 
@@ -32,8 +32,7 @@ class Flattened:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code.
                 self._copy_program(exported.run_decompositions({}))
-        for node in filter(writes, self.graph.nodes):
-            node.target = functional_twin(node.target) or node.target
+        make_functional(self.graph)
 
     def _copy_program(self, exported: ExportedProgram) -> None:
         self.graph = Graph()

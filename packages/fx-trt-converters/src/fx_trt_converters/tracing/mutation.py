@@ -64,6 +64,12 @@ def needs_functionalization(graph: Graph) -> bool:
     return False
 
 
+def make_functional(graph: Graph) -> None:
+    """Replace each operation in place, in a graph that needs no functionalization."""
+    for node in filter(writes, graph.nodes):
+        node.target = functional_twin(node.target) or node.target
+
+
 def _aliased_inputs(node: Node) -> list[Node]:
     if node.op != "call_function":
         return []

@@ -1,7 +1,7 @@
 """A float twin of an eager-quantized model, which `torch.export` cannot trace as it is.
 
 A quantized tensor becomes a float tensor of its real values, tagged with its grid. Wherever the
-original would quantize, the twin rounds to the grid with a `fake_quantize` operation.
+original would quantize, the twin rounds to the grid with the operator `fx_trt::quantize`.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from torch.ao.nn.intrinsic import quantized as nniq
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..converters.quantization import quantize, quantize_channels
 from ..errors import TraceError
 from ..signature import Grid
 from ..torch_internals import pytree
@@ -69,10 +70,7 @@ def _real(x: Tensor) -> Tensor:
 def _round(x: Tensor, grid: Grid) -> Tensor:
     if grid.dtype not in _LEVELS:
         raise TraceError(f"Only quint8 and qint8 tensors convert, not {grid.dtype}.")
-    levels = _LEVELS[grid.dtype]
-    return _tag(
-        torch.fake_quantize_per_tensor_affine(x, grid.scale, grid.zero_point, *levels), grid
-    )
+    return _tag(quantize(_real(x), grid.scale, grid.zero_point, *_LEVELS[grid.dtype]), grid)
 
 
 def _output_grid(module: Any) -> Grid:
@@ -108,9 +106,7 @@ class _Weighted(_Twin):
     def forward(self, input: Tensor) -> Tensor:
         layer: Any = self.quantized_original
         x = _real(input)
-        weight = torch.fake_quantize_per_channel_affine(
-            self.weight, self.scales, self.zeros, 0, -128, 127
-        )
+        weight = quantize_channels(self.weight, self.scales, self.zeros, 0, -128, 127)
         if isinstance(layer, nnq.Linear):
             x = functional.linear(x, weight, self.bias)
         else:
@@ -118,7 +114,6 @@ class _Weighted(_Twin):
             if layer.padding_mode != "zeros":
                 widths = [width for width in reversed(padding) for _ in range(2)]
                 x = functional.pad(x, widths, mode=layer.padding_mode)
-                # The quantized 1-D layers then use no padding, and so do the others.
                 padding = 0
             convolve = getattr(functional, f"conv{weight.dim() - 2}d")
             x = convolve(x, weight, self.bias, layer.stride, padding, layer.dilation, layer.groups)

@@ -1,0 +1,145 @@
+"""Converts PyTorch's own operator samples (`op_db`) in float32 and compares the results.
+
+Every tensor of a sample becomes an input of the network, so nothing is folded away, and every
+other argument stays as the sample has it.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+import fx_trt_converters as fx_trt
+
+RTOL = ATOL = 1e-4
+# Their results are uninitialised memory, so only types and shapes can be compared.
+UNDEFINED = {"empty", "empty_like", "empty_strided", "empty_permuted"}
+UNDEFINED |= {"new_empty", "new_empty_strided"}
+
+
+@dataclass
+class Entry:
+    name: str
+    outcomes: dict[str, int] = field(default_factory=dict)
+    """Samples by outcome: match, constant (a match with no tensor input), refused, wrong, crash."""
+    detail: str = ""
+
+    @property
+    def status(self) -> str:
+        kinds = set(self.outcomes)
+        if kinds & {"wrong", "crash"}:
+            return "wrong" if "wrong" in kinds else "crash"
+        if not kinds:
+            return "no float32 samples"
+        if "refused" in kinds:
+            return "refused" if kinds == {"refused"} else "partial"
+        if self.name in UNDEFINED:
+            return "shape only"
+        return "full" if "match" in kinds else "constant"
+
+
+def entries() -> dict[str, Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from torch.testing._internal.common_methods_invocations import op_db
+    return {".".join(filter(None, [op.name, op.variant_test_name])): op for op in op_db}
+
+
+class Call(torch.nn.Module):
+    def __init__(self, function: Any, arguments: Any) -> None:
+        super().__init__()
+        leaves, self.tree = pytree.tree_flatten(arguments, lambda x: isinstance(x, torch.Size))
+        self.slots = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        self.fixed = [None if i in self.slots else leaf for i, leaf in enumerate(leaves)]
+        self.function = lambda *args, **kwargs: function(*args, **kwargs)
+        self.examples = lambda: tuple(leaves[i].detach().clone() for i in self.slots)
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        leaves = list(self.fixed)
+        for slot, tensor in zip(self.slots, tensors, strict=True):
+            leaves[slot] = tensor
+        first, args, kwargs = pytree.tree_unflatten(leaves, self.tree)
+        return self.function(first, *args, **kwargs)
+
+
+def try_sample(name: str, op: Any, sample: Any, build: bool) -> tuple[str, str]:
+    call = Call(op.op, (sample.input, sample.args, sample.kwargs))
+    try:
+        expected = call(*call.examples())
+    except Exception as error:
+        return "refused", f"PyTorch fails on the sample: {error}"
+    try:
+        network = fx_trt.convert(call, call.examples())
+        if build:
+            network.build()
+    except fx_trt.UnsupportedError as error:
+        return "refused", error.unsupported[0].reason
+    except (fx_trt.TraceError, fx_trt.BuildError) as error:
+        return "refused", f"{type(error).__name__}: {error}"
+    except Exception as error:
+        return "crash", f"{type(error).__name__}: {error}"
+    try:
+        actual = network.evaluate(*call.examples())
+        if name in UNDEFINED:
+            actual, expected = torch.zeros_like(actual), torch.zeros_like(expected)
+        pair = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+        torch.testing.assert_close(*pair, rtol=RTOL, atol=ATOL, equal_nan=True)
+    except Exception as error:
+        return "wrong", f"{' '.join(str(error).split())} on {sample.summary()}"
+    return "match" if call.slots else "constant", ""
+
+
+def sweep(names: Iterable[str], limit: int | None = None, builds: int = 1) -> Iterator[Entry]:
+    """`limit` tries that many samples of each entry, evenly spaced. `builds` of them are built."""
+    known = entries()
+    logging.getLogger("torch").setLevel(logging.CRITICAL)
+    for name in names:
+        op, entry, outcomes = known[name], Entry(name), Counter[str]()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.manual_seed(0)
+            usable = torch.float32 in op.supported_dtypes("cpu")
+            samples = list(op.sample_inputs("cpu", torch.float32)) if usable else []
+            samples = _spaced(samples, limit)
+            built = set(_spaced(list(range(len(samples))), builds))
+            for index, sample in enumerate(samples):
+                outcome, detail = try_sample(name, op, sample, index in built)
+                outcomes[outcome] += 1
+                if detail and (
+                    not entry.detail or (outcome != "refused" and outcomes[outcome] == 1)
+                ):
+                    entry.detail = detail
+        entry.outcomes = dict(outcomes)
+        yield entry
+
+
+def _spaced(items: list[Any], count: int | None) -> list[Any]:
+    if count is None or len(items) <= count:
+        return items
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
+
+
+def main(names: list[str], limit: int | None, builds: int, results: Path | None) -> list[Entry]:
+    """Sweep, and print what is not a full match. With `results`, a stopped run can go on."""
+    torch.set_num_threads(1)
+    lines = results.read_text().splitlines() if results and results.exists() else []
+    done = {entry.name: entry for entry in (Entry(**json.loads(line)) for line in lines)}
+    for entry in sweep(names or [name for name in entries() if name not in done], limit, builds):
+        done[entry.name] = entry
+        if results:
+            with results.open("a") as file:
+                print(json.dumps(asdict(entry)), file=file)
+        if entry.status != "full":
+            print(entry.status, entry.name, entry.outcomes, repr(entry.detail[:400]), flush=True)
+    print("entries:", dict(Counter(entry.status for entry in done.values())))
+    print("samples:", dict(sum((Counter(e.outcomes) for e in done.values()), Counter())))
+    return list(done.values())

@@ -1,0 +1,8 @@
+"""`python -m fx_trt_converters` is `fx-trt`."""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,80 @@
+"""The `torch.compile` backend, which is registered as "fx_trt"."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from . import library
+from .compiling import compile
+from .errors import InputError
+from .runtime.module import CompiledModule, require_runtime
+from .torch_internals import is_model_state, version_of
+
+MAX_SHAPES = 32
+
+
+def backend(
+    graph: GraphModule, examples: Sequence[Any], *, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """`options` are the keyword arguments of `compile`: `runtime` and `configure`."""
+    options = options or {}
+    if unknown := sorted(set(options) - {"runtime", "configure"}):
+        raise InputError(
+            f"The options of the backend are 'runtime' and 'configure', not {unknown}."
+        )
+    library.load()
+    require_runtime(options.get("runtime", "cuda"))
+    return _Specializer(graph, options)
+
+
+class _Bound(torch.nn.Module):
+    """Dynamo's graph takes weights and sizes as inputs. This holds them as constants."""
+
+    def __init__(self, graph: GraphModule, arguments: Sequence[Any], free: list[int]) -> None:
+        super().__init__()
+        self.graph_module, self._free = graph, free
+        self.held = [
+            None if index in free else value.detach() if isinstance(value, torch.Tensor) else value
+            for index, value in enumerate(arguments)
+        ]
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        given = dict(zip(self._free, inputs, strict=True))
+        return self.graph_module(*(given.get(i, value) for i, value in enumerate(self.held)))
+
+
+class _Specializer:
+    """Compiles once for each set of input shapes, because Dynamo's sizes have no upper bounds."""
+
+    def __init__(self, graph: GraphModule, options: dict[str, Any]) -> None:
+        self._graph, self._options = graph, options
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        self._is_state = [is_model_state(node) for node in placeholders]
+        self._modules: OrderedDict[object, tuple[CompiledModule, object]] = OrderedDict()
+
+    def __call__(self, *arguments: Any) -> Any:
+        tensors = [i for i, value in enumerate(arguments) if isinstance(value, torch.Tensor)]
+        free = [index for index in tensors if not self._is_state[index]]
+        key = tuple(map(_key, arguments, self._is_state))
+        if key not in self._modules:
+            bound = _Bound(self._graph, arguments, free)
+            module = compile(bound, tuple(arguments[i] for i in free), **self._options)
+            # Holding the weights keeps their addresses, which are in the key, from being reused.
+            self._modules[key] = module, bound
+            if len(self._modules) > MAX_SHAPES:
+                self._modules.popitem(last=False)
+        self._modules.move_to_end(key)
+        return self._modules[key][0](*(arguments[index] for index in free))
+
+
+def _key(argument: Any, is_state: bool) -> object:
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    # Weights are part of the engine, so a change to them calls for a new one.
+    identity = (argument.data_ptr(), version_of(argument)) if is_state else None
+    return argument.shape, argument.dtype, identity

@@ -1,0 +1,1 @@
+"""Runs, saves and loads compiled modules."""

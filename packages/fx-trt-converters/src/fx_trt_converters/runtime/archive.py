@@ -1,0 +1,98 @@
+"""The file of a compiled module: a zip of `manifest.json` and raw bytes, with no pickle."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import EngineError, FormatError, FxTrtError
+from ..files import atomic
+from .cuda import require_version
+from .encoding import decode, encode
+from .engine import Engine
+from .module import CompiledModule, Contents, Runtime, require_runtime
+
+FORMAT = "fx-trt-converters module"
+VERSION = 1
+MAX_MANIFEST_BYTES = 256 * 2**20
+
+
+def save(
+    path: str | os.PathLike[str],
+    contents: Contents,
+    engines: Mapping[str, Engine],
+    constants: dict[str, Any],
+) -> None:
+    with atomic(path) as file, zipfile.ZipFile(file, "w") as archive:
+        numbers = itertools.count()
+
+        def store(data: bytes) -> str:
+            name = f"data/{next(numbers)}"
+            archive.writestr(zipfile.ZipInfo(name), data)
+            return name
+
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "contents": encode(contents, store),
+            "constants": encode(constants, store),
+            "engines": {
+                name: {
+                    part: encode(getattr(engine, part), store)
+                    for part in ("serialized", "inputs", "outputs", "plan")
+                }
+                for name, engine in engines.items()
+            },
+        }
+        archive.writestr(zipfile.ZipInfo("manifest.json"), json.dumps(manifest))
+
+
+def load(path: str | os.PathLike[str], *, runtime: Runtime = "cuda") -> CompiledModule:
+    """Read what `CompiledModule.save` wrote. Nothing is unpickled or imported.
+
+    `runtime="reference"` needs a module that was compiled with it; it needs no TensorRT.
+    """
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _read(archive, runtime)
+    except FormatError as error:
+        raise FormatError(f"Cannot load {path}. {error}") from None
+    except (FxTrtError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise FormatError(
+            f"Cannot load {path}. It is damaged, or `CompiledModule.save` did not write it "
+            f"({type(error).__name__}: {error})."
+        ) from error
+
+
+def _read(archive: zipfile.ZipFile, runtime: Runtime) -> CompiledModule:
+    if archive.getinfo("manifest.json").file_size > MAX_MANIFEST_BYTES:
+        raise FormatError(f"Its manifest is larger than {MAX_MANIFEST_BYTES} bytes.")
+    manifest = json.loads(archive.read("manifest.json"))
+    if manifest["format"] != FORMAT:
+        raise FormatError("It is not a compiled module.")
+    if manifest["version"] != VERSION:
+        raise FormatError(
+            f"It has format version {manifest['version']}, and this release reads {VERSION}. "
+            "Upgrade fx-trt-converters."
+        )
+    contents = decode(manifest["contents"], archive.read)
+    if runtime == "cuda" and manifest["engines"]:
+        require_version(contents.built_with)
+    require_runtime(runtime)
+    engines = {}
+    for name, stored in manifest["engines"].items():
+        if runtime == "cuda":
+            stored["plan"] = None
+        elif stored["plan"] is None:
+            raise EngineError(
+                "The file holds engines only, which the CPU evaluator cannot read. "
+                'Compile with `runtime="reference"`: that file serves both runtimes.'
+            )
+        engines[name] = Engine(**{part: decode(v, archive.read) for part, v in stored.items()})
+    return CompiledModule(contents, engines, decode(manifest["constants"], archive.read), runtime)

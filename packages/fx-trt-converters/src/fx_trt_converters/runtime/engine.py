@@ -1,0 +1,72 @@
+"""One engine as a module. Its call is a single operator to profilers and graph recorders."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from ..reference.plan import Plan
+from ..reference.running import run
+from ..signature import TensorInput, check_tensors
+from .cuda import Session
+
+_handles = itertools.count()
+_engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
+
+
+@torch.library.custom_op("fx_trt::engine", mutates_args=())
+def _run_engine(inputs: list[torch.Tensor], handle: int) -> list[torch.Tensor]:
+    return _engines[handle].execute(inputs)
+
+
+class Engine(torch.nn.Module):
+    """With a `plan`, the CPU evaluator computes it. Otherwise it runs on the GPU of its inputs."""
+
+    def __init__(
+        self,
+        serialized: bytes,
+        inputs: Sequence[TensorInput],
+        outputs: Sequence[str],
+        plan: Plan | None,
+    ) -> None:
+        super().__init__()
+        self.serialized, self.plan = serialized, plan
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self._sessions: dict[torch.device, Session] = {}
+        self._handle = next(_handles)
+        _engines[self._handle] = self
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with torch.no_grad():  # An engine has no gradient.
+            return tuple(_run_engine(list(inputs), self._handle))
+
+    def execute(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        check_tensors(self.inputs, tensors)
+        feed = {spec.name: tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
+        if self.plan is not None:
+            results = run(self.plan, feed)
+            return [results[name] for name in self.outputs]
+        device = gpu_of(tensors)
+        if device not in self._sessions:
+            self._sessions[device] = Session(self.serialized, device)
+        return self._sessions[device].run(feed, self.outputs)
+
+    def extra_repr(self) -> str:
+        inputs = ", ".join(spec.name for spec in self.inputs)
+        return f"({inputs}) -> ({', '.join(self.outputs)}), {len(self.serialized)} bytes"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self.serialized, self.inputs, self.outputs, self.plan)
+
+
+def gpu_of(tensors: Sequence[torch.Tensor]) -> torch.device:
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1 or any(device.type != "cuda" for device in devices):
+        found = ", ".join(sorted(map(str, devices)))
+        raise InputError(f"All inputs must be on one CUDA device, but they are on {found}.")
+    return devices.pop() if devices else torch.device("cuda", torch.cuda.current_device())

@@ -1,0 +1,100 @@
+"""The module that `compile` returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from ..errors import InputError
+from ..findings import Unsupported, count, describe
+from ..signature import Signature
+from .cuda import require_gpu
+from .engine import Engine, gpu_of
+from .steps import Schedule
+
+Runtime = Literal["cuda", "reference"]
+
+
+def require_runtime(runtime: str) -> None:
+    if runtime not in ("cuda", "reference"):
+        raise InputError(f"`runtime` must be 'cuda' or 'reference', not {runtime!r}.")
+    if runtime == "cuda":
+        require_gpu()
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All of a compiled module but its engines and constants."""
+
+    signature: Signature
+    schedule: Schedule
+    unsupported: tuple[Unsupported, ...]
+    notes: tuple[str, ...]
+    built_with: str
+
+
+class CompiledModule(torch.nn.Module):
+    """Engines, as the submodules `engine_0`, `engine_1`, ..., with PyTorch operations between."""
+
+    def __init__(
+        self,
+        contents: Contents,
+        engines: Mapping[str, Engine],
+        constants: Mapping[str, Any],
+        runtime: Runtime,
+    ) -> None:
+        super().__init__()
+        self._contents, self._constants = contents, dict(constants)
+        self._placed: dict[torch.device, dict[str, Any]] = {}
+        self.runtime: Runtime = runtime
+        for name, engine in engines.items():
+            self.add_module(name, engine)
+        self.eval()
+
+    @property
+    def unsupported(self) -> tuple[Unsupported, ...]:
+        """The operations that stayed in PyTorch, and why."""
+        return self._contents.unsupported
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self._contents.notes
+
+    def forward(self, *inputs: Any) -> Any:
+        signature, schedule = self._contents.signature, self._contents.schedule
+        tensors = signature.flatten(inputs)
+        if self.runtime == "cuda":
+            device = gpu_of(tensors)
+        else:
+            device = torch.device("cpu")
+            tensors = [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
+        if device not in self._placed:
+            self._placed[device] = {n: _moved(c, device) for n, c in self._constants.items()}
+        values = self._placed[device] | dict(zip(schedule.inputs, tensors, strict=True))
+        with torch.no_grad():
+            return signature.unflatten(schedule.run(values, self.get_submodule, device))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the module to one file, for `fx_trt_converters.load`."""
+        from .archive import save
+
+        engines = {name: m for name, m in self.named_children() if isinstance(m, Engine)}
+        save(path, self._contents, engines, self._constants)
+
+    def extra_repr(self) -> str:
+        lines = [f"runtime={self.runtime!r}"]
+        if self.unsupported:
+            lines.append(f"{count(len(self.unsupported), 'operation')} in PyTorch:")
+            lines.append(describe(self.unsupported))
+        return "\n".join(lines)
+
+
+def _moved(constant: Any, device: torch.device) -> Any:
+    if isinstance(constant, list | tuple):
+        return [_moved(item, device) for item in constant]
+    is_elsewhere = isinstance(constant, torch.Tensor) and constant.device != device
+    return constant.to(device) if is_elsewhere else constant

@@ -1,0 +1,103 @@
+import collections
+import json
+import pickle
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import BATCH, Fn, Partly
+
+import fx_trt_converters as fx_trt
+
+FROZEN = Path(__file__).parents[1] / "frozen"
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    model, path = Partly(), tmp_path_factory.mktemp("saved") / "partly.zip"
+    fx_trt.compile(model, (torch.ones(2, 4),), ({0: BATCH},), runtime="reference").save(path)
+    return model, path
+
+
+def edited(source, target, change):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            data = old.read(name)
+            new.writestr(name, change(data.decode()) if name == "manifest.json" else data)
+    return target
+
+
+def test_round_trip_without_unpickling(saved, monkeypatch, tmp_path):
+    model, path = saved
+    for owner, name in (
+        (pickle, "Unpickler"),
+        (pickle, "loads"),
+        (pickle, "load"),
+        (torch, "load"),
+    ):
+        monkeypatch.delattr(owner, name)
+    module, x = fx_trt.load(path, runtime="reference"), torch.randn(5, 4)
+    torch.testing.assert_close(module(x), model(x))
+    assert module.unsupported[0].op == "aten.igamma.default"
+    module.save(tmp_path / "again.zip")
+    assert (tmp_path / "again.zip").read_bytes() == path.read_bytes()
+
+
+def test_other_types_and_structures(tmp_path):
+    def function(x):
+        y = x.to(torch.float64).clamp(max=float("inf")) + torch.arange(3, dtype=torch.float64)
+        return Pair(y.to(torch.bfloat16) * torch.tensor([1, 2, 3.0]).bfloat16(), x.shape[0])
+
+    x = torch.randn(2, 3)
+    fx_trt.compile(Fn(function), (x,), (({0: BATCH},),), runtime="reference").save(tmp_path / "m")
+    result = fx_trt.load(tmp_path / "m", runtime="reference")(x)
+    assert torch.equal(result.low, function(x).low)
+    assert result.high == 2
+
+
+def test_version_1_still_opens():
+    module = fx_trt.load(FROZEN / "module-v1.zip", runtime="reference")
+    case = json.loads((FROZEN / "module-v1.json").read_text())
+    result = module(torch.tensor(case["input"]))
+    torch.testing.assert_close(result["scores"], torch.tensor(case["scores"]))
+    assert result["hidden"][1] is None
+    assert [item.op for item in module.unsupported] == ["aten.igamma.default"]
+
+
+def test_an_engine_from_another_version(saved, tmp_path):
+    version = fx_trt.library.version()
+    path = edited(
+        saved[1], tmp_path / "old.zip", lambda text: text.replace(version, "tensorrt 10.9")
+    )
+    with pytest.raises(
+        fx_trt.EngineError, match=f"built with tensorrt 10.9, and this is {version}"
+    ):
+        fx_trt.load(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "format version 2.*Upgrade"),
+        ("torch.ops.aten.igamma.default", "builtins.print", "no operation on tensors"),
+        ("torch.ops.aten.igamma.default", "torch.ops.aten.from_file.default", "is refused"),
+        ("torch.ops.aten.igamma.default", "torch.ops.mine.op.default", "Import the library"),
+        ("builtins.dict", "mine.Output", "Import the module"),
+        ('"Schedule"', '"Popen"', "damaged"),
+        ("{", "", "damaged"),
+    ],
+)
+def test_refused_contents(saved, tmp_path, old, new, message):
+    path = edited(saved[1], tmp_path / "edited.zip", lambda text: text.replace(old, new))
+    with pytest.raises(fx_trt.FormatError, match=message):
+        fx_trt.load(path, runtime="reference")
+
+
+def test_other_files(saved, tmp_path):
+    torch.save({}, tmp_path / "checkpoint.pt")
+    (tmp_path / "cut.zip").write_bytes(saved[1].read_bytes()[:5000])
+    for name in ("checkpoint.pt", "cut.zip"):
+        with pytest.raises(fx_trt.FormatError, match=f"{name}. It is damaged"):
+            fx_trt.load(tmp_path / name, runtime="reference")

@@ -1,0 +1,75 @@
+import pytest
+import tensorrt_rtx as trt
+import torch
+from support import BATCH, Fn, Partly
+from torch import nn
+
+import fx_trt_converters as fx_trt
+from fx_trt_converters import library
+from fx_trt_converters.runtime import cuda, engine
+
+TF32 = {"rtol": 5e-3, "atol": 5e-3}
+
+
+def test_memory_is_made_fit_to_bind():
+    x = torch.arange(12.0).reshape(3, 4)
+    assert cuda.bindable(x.T).is_contiguous()
+    assert torch.equal(cuda.bindable(x[1:]), x[1:])
+    assert cuda.bindable(x[1:]).data_ptr() != x[1:].data_ptr()
+    assert cuda.bindable(torch.empty(0, 3)).data_ptr() != 0
+
+
+def test_bytes_that_tensorrt_cannot_load():
+    with pytest.raises(fx_trt.EngineError, match="version that built it"):
+        cuda.deserialize(trt.Runtime(library.logger()), b"not an engine" * 20)
+
+
+def test_inputs_on_the_cpu():
+    with pytest.raises(fx_trt.InputError, match="one CUDA device, but they are on cpu"):
+        engine.gpu_of([torch.ones(1)])
+
+
+def test_the_runtime_calls_exist_in_tensorrt():
+    context = ("set_input_shape", "get_tensor_shape", "set_tensor_address", "execute_async_v3")
+    assert all(hasattr(trt.IExecutionContext, name) for name in context)
+    assert all(
+        hasattr(trt.ICudaEngine, n) for n in ("create_execution_context", "get_tensor_dtype")
+    )
+
+
+@pytest.mark.gpu
+def test_engines_match_pytorch_on_any_stream(tmp_path):
+    model = Partly().cuda()
+    module = fx_trt.compile(model, (torch.randn(2, 4).cuda(),), ({0: BATCH},))
+    module.save(tmp_path / "module.zip")
+    for candidate in (module, fx_trt.load(tmp_path / "module.zip")):
+        for batch, stream in ((1, torch.cuda.Stream()), (8, torch.cuda.current_stream())):
+            with torch.cuda.stream(stream):
+                x = torch.randn(4, batch, device="cuda").T
+                torch.testing.assert_close(candidate(x), model(x), **TF32)
+
+
+@pytest.mark.gpu
+def test_a_module_compiled_for_the_evaluator_runs_on_the_gpu(tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), torch.randn(2, 3, 8, 8)
+    fx_trt.compile(model, (x,), runtime="reference").save(tmp_path / "module.zip")
+    torch.testing.assert_close(
+        fx_trt.load(tmp_path / "module.zip")(x.cuda()).cpu(), model(x), **TF32
+    )
+
+
+@pytest.mark.gpu
+def test_engines_agree_with_the_evaluator_on_dynamic_operations():
+    from converters.test_dynamic import CASES, SHAPES
+
+    x, other = torch.randn(3, 4, 10, 13), torch.randn(5, 4, 9, 6)
+    for function in CASES.values():
+        expected = fx_trt.convert(Fn(function), (x,), (SHAPES,)).evaluate(other)
+        actual = fx_trt.compile(Fn(function), (x,), (SHAPES,))(other.cuda())
+        torch.testing.assert_close(actual, expected, check_device=False, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.gpu
+def test_the_backend():
+    model, x = Partly().cuda(), torch.randn(3, 4, device="cuda")
+    torch.testing.assert_close(torch.compile(model, backend="fx_trt")(x), model(x), **TF32)

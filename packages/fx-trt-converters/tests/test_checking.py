@@ -1,0 +1,86 @@
+import json
+import math
+
+import pytest
+import tensorrt_rtx as trt
+import torch
+from support import Fn, Partly
+from torch import nn
+
+import fx_trt_converters as fx_trt
+from fx_trt_converters.comparison import compare
+
+
+def test_a_model_that_converts():
+    report = fx_trt.check(nn.Sequential(nn.Linear(4, 4), nn.GELU()), (torch.randn(2, 4),))
+    assert report.ok
+    assert (report.operations, report.engines, report.first_divergence) == (2, 1, None)
+    assert report.max_abs_error < 1e-6
+    assert str(report).startswith("Converts: yes, 2 operations\nMatches:  yes")
+
+
+def test_every_unsupported_operation_at_once():
+    class Spectrum(nn.Module):
+        def forward(self, x):
+            return torch.fft.rfft(x).abs().relu()
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stages = nn.ModuleList([Partly(), Spectrum()])
+
+        def forward(self, x):
+            return self.stages[1](self.stages[0](x)["scores"]).digamma()
+
+    report = fx_trt.check(Model(), (torch.randn(2, 4),))
+    assert [(item.op, item.module) for item in report.unsupported] == [
+        ("aten.igamma.default", "stages.0"),
+        ("aten.fft_rfft.default", "stages.1"),
+        ("aten.abs.default", "stages.1"),
+        ("aten.digamma.default", ""),
+    ]
+    line = Spectrum.forward.__code__.co_firstlineno + 1
+    assert report.unsupported[1].source == f"{__file__}:{line}"
+    assert report.unsupported[1].code == "return torch.fft.rfft(x).abs().relu()"
+    assert (bool(report), report.matches, report.engines) == (False, True, 3)
+    assert json.loads(json.dumps(report.to_dict()))["unsupported"][0]["module"] == "stages.0"
+
+
+def test_the_first_node_that_diverges():
+    @fx_trt.tensorrt_converter(torch.ops.aten.hardtanh.default)
+    def drops_the_bounds(network, target, args, kwargs, name):
+        layer = network.add_activation(kwargs["input"], trt.ActivationType.CLIP)
+        layer.alpha, layer.beta = -1, 1
+        return layer.get_output(0)
+
+    model = nn.Sequential(nn.ReLU(), nn.Hardtanh(0, 3), nn.Linear(2, 2), nn.Tanh())
+    inputs = (torch.tensor([[0.5, 2.5]]),)
+    report = fx_trt.check(model, inputs)
+    first = report.first_divergence
+    assert (report.ok, first.module, first.max_abs_error) == (False, "1", 1.5)
+    assert "first off by 1.5 at aten.hardtanh.default" in str(report)
+    assert fx_trt.check(model, inputs, atol=10).ok
+
+
+def test_random_operations_stay_in_pytorch_and_leave_the_generator_alone():
+    state = torch.get_rng_state()
+    report = fx_trt.check(Fn(lambda x: x + torch.rand_like(x)), (torch.ones(3),))
+    assert report.matches
+    assert "random numbers" in report.unsupported[0].reason
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "same"),
+    [
+        ([math.nan, math.inf], [math.nan, math.inf], True),
+        ([1.0, math.nan], [1.0, 2.0], False),
+        ([1.0, 2.0], [1.0, math.inf], False),
+        ([1.0, 2.0, 1e-5], [1.0, 2.0, 0.0], True),
+        ([1.1, 2.0, -1e30], [1.0, 2.0, -1e30], False),
+        ([100001], [100000], False),
+        ([1.0], [1.0, 1.0], False),
+    ],
+)
+def test_what_counts_as_the_same(actual, expected, same):
+    assert compare(torch.tensor(actual), torch.tensor(expected), 1e-4, 0).within_tolerance == same

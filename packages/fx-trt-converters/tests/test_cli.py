@@ -1,0 +1,139 @@
+import json
+import pickle
+import zipfile
+
+import pytest
+import torch
+from support import BATCH, Fn, Partly, randomized
+from torch import nn
+from torch.export import Dim
+
+import fx_trt_converters as fx_trt
+from fx_trt_converters.cli import main
+from fx_trt_converters.pt2 import load_program
+
+
+def save(path, model, *inputs, shapes=None, kwargs=None):
+    torch.export.save(torch.export.export(model, inputs, kwargs, dynamic_shapes=shapes), path)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def good(tmp_path_factory):
+    model = randomized(
+        nn.Sequential(nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3), nn.ReLU(), nn.Flatten())
+    )
+    path = tmp_path_factory.mktemp("cli") / "good.pt2"
+    return save(path, model, torch.randn(2, 2, 6), shapes=({0: BATCH},))
+
+
+def run(capsys, *arguments):
+    code = main([str(argument) for argument in arguments])
+    return code, *capsys.readouterr()
+
+
+def test_check(good, capsys, monkeypatch):
+    for owner, name in (
+        (pickle, "Unpickler"),
+        (pickle, "loads"),
+        (pickle, "load"),
+        (torch, "load"),
+    ):
+        monkeypatch.delattr(owner, name)
+    code, out, err = run(capsys, "check", good)
+    assert (code, out.splitlines()[0]) == (0, "Converts: yes, 4 operations")
+    assert "Checking" in err
+
+
+def test_build(good, capsys, tmp_path):
+    code, out, _ = run(capsys, "build", good, "-o", tmp_path / "model.engine", "--json")
+    assert (code, json.loads(out)["bytes"]) == (0, (tmp_path / "model.engine").stat().st_size)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.engine"]
+
+
+def test_an_unsupported_model(capsys, tmp_path):
+    path = save(tmp_path / "partly.pt2", nn.Sequential(Partly()), torch.randn(2, 4))
+    code, out, _ = run(capsys, "check", path, "--json")
+    (item,) = json.loads(out)["unsupported"]
+    assert (code, item["op"], item["module"]) == (1, "aten.igamma.default", "0")
+    assert "support.py:" in item["source"]
+    (tmp_path / "partly.engine").write_text("old")
+    code, _, err = run(capsys, "build", path)
+    assert (code, (tmp_path / "partly.engine").read_text()) == (1, "old")
+    assert "aten.igamma.default" in err
+
+
+def test_ops_and_import(capsys, tmp_path, monkeypatch):
+    code, out, _ = run(capsys, "ops", "CONV2", "--json")
+    assert (code, json.loads(out)) == (0, ["aten.conv2d.default", "aten.conv2d.padding"])
+    assert run(capsys, "ops", "igamma")[0] == 1
+    (tmp_path / "my_converters.py").write_text(
+        "import torch, fx_trt_converters as f\nf.tensorrt_converter(torch.ops.aten.igamma)(print)"
+    )
+    monkeypatch.chdir(tmp_path)
+    assert run(capsys, "ops", "igamma", "--import", "my_converters")[:2] == (0, "aten.igamma\n")
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"fx-trt {fx_trt.__version__}\n"
+
+
+def test_bad_input(good, capsys, tmp_path):
+    torch.save(nn.ReLU(), tmp_path / "pickled.pt2")
+    (tmp_path / "text.pt2").write_text("hello")
+    for arguments, message in [
+        (["check", tmp_path / "missing.pt2"], "There is no file"),
+        (["check", tmp_path / "text.pt2"], "damaged"),
+        (["check", tmp_path / "pickled.pt2"], "no exported program"),
+        (["check", save(tmp_path / "train.pt2", nn.Dropout(), torch.ones(2))], "training mode"),
+        (["check", good, "--rtol", "-1"], "cannot be negative"),
+        (["check", good, "--import", "no_such_module"], "Cannot import"),
+        (["build", good, "-o", good], "is the model itself"),
+        (["build", good, "-o", tmp_path / "no" / "model.engine"], "there is no folder"),
+    ]:
+        code, out, err = run(capsys, *arguments)
+        assert (code, out) == (2, "")
+        assert message in err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"use_pickle": false', '"use_pickle": true', "stored as a pickle"),
+        ("torch.ops.aten.relu.default", "torch.hub.help", "no operation on tensors"),
+        ("Symbol(", "print(", "not plain arithmetic"),
+        ('"name": "relu"', '"name": "relu=1"', "characters that are refused"),
+    ],
+)
+def test_refused_contents(good, capsys, tmp_path, old, new, message):
+    with zipfile.ZipFile(good) as source, zipfile.ZipFile(tmp_path / "edited.pt2", "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(old.encode(), new.encode()))
+    code, _, err = run(capsys, "check", tmp_path / "edited.pt2")
+    assert code == 2
+    assert message in err
+
+
+def test_examples_come_back_exactly(tmp_path):
+    class Model(nn.Module):
+        def forward(self, parts, factor, *, mask):
+            return {"out": torch.where(mask, parts["a"] * factor, parts["b"])}
+
+    table = torch.arange(600.0).reshape(20, 30)
+    a, b, mask = table[11:14, ::15], table.T[:2, :3].T.bfloat16(), torch.tensor(True)
+    save(tmp_path / "m.pt2", Model(), {"a": a, "b": b}, 2, kwargs={"mask": mask})
+    program, inputs = load_program(tmp_path / "m.pt2")
+    torch.testing.assert_close(inputs, (a, b, 2, mask), rtol=0, atol=0)
+    assert fx_trt.check(program, inputs).ok
+
+
+def test_conditions_on_sizes_survive_saving(tmp_path):
+    model = Fn(lambda x, y: x * 2 + y if y.shape[0] % 2 == 0 else x)
+    shapes = ((None, {0: Dim.DYNAMIC(max=8)}),)
+    save(tmp_path / "m.pt2", model, torch.ones(1), torch.ones(4), shapes=shapes)
+    network = fx_trt.convert(*load_program(tmp_path / "m.pt2"))
+    assert network.evaluate(torch.ones(1), torch.ones(2)).tolist() == [3, 3]
+    with pytest.raises(fx_trt.InputError, match="traced for inputs with"):
+        network.evaluate(torch.ones(1), torch.ones(3))
