@@ -25,7 +25,7 @@ CASES = {
         ],
         input_shape=(784,),
         batch_size=128,
-        steps=24,
+        steps=16,
     ),
     "conv": Case(
         lambda: [

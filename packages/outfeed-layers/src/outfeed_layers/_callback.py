@@ -54,7 +54,7 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._verbose = verbose
         self._totals: dict[Phase, dict[str, Statistics]] = {}
         self._counts: Counter[Phase] = Counter()
-        self._newest: Record | None = None
+        self._newest: dict[Phase, Record] = {}
         self._fitting = False
         if stop_on_nan:
             # Having this hook at all makes Keras wait for the device after every step.
@@ -76,7 +76,9 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self.non_finite = None
 
     def on_test_begin(self, logs: Any = None) -> None:
-        if not self._fitting:
+        if self._fitting:
+            self._drain(wait=True)
+        else:
             self._begin()
 
     def on_predict_begin(self, logs: Any = None) -> None:
@@ -108,14 +110,14 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         """Records from before this run go to the sinks, but not into its tables."""
         while (record := self._channel.buffer.take()) is not None:
             self._write(record)
-        self._totals, self._counts, self._newest = {}, Counter(), None
+        self._totals, self._counts, self._newest = {}, Counter(), {}
 
     def _drain(self, *, wait: bool) -> None:
         while (record := self._channel.buffer.take(wait=wait)) is not None:
             if self._stop_on_nan and record.phase == "train" and self.non_finite is None:
                 self._check(record)
             if self._channel.options.outfeed_mode is OutfeedMode.LAST:
-                self._newest = record
+                self._newest[record.phase] = record
             else:
                 self._use(record)
 
@@ -139,8 +141,8 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _report(self, title: str) -> None:
         self._drain(wait=True)
-        if self._newest is not None:
-            self._use(self._newest)
+        for record in self._newest.values():
+            self._use(record)
         tables = []
         for phase in filter(self._totals.__contains__, PHASES):
             for name, summary in self._totals[phase].items():
@@ -148,7 +150,7 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
             count = self._counts[phase]
             heading = f"{title}, {phase} ({count} step{'s' if count > 1 else ''})"
             tables.append(format_table(heading, self._totals[phase]))
-        self._totals, self._counts, self._newest = {}, Counter(), None
+        self._totals, self._counts, self._newest = {}, Counter(), {}
         if self._verbose:
             nothing = f"{title}: no records. {self._channel.why_empty() or ''}".rstrip()
             self._print("\n".join(tables) or nothing)

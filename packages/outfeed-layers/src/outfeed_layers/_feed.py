@@ -1,29 +1,21 @@
 """Routes an offered value: into the running step, straight to the host, or nowhere."""
 
-import inspect
 from typing import Any
 
 import keras
 import numpy as np
 
 from outfeed_layers._backends import tensors
+from outfeed_layers._backends.interface import NESTED
 from outfeed_layers._channel import Channel
 from outfeed_layers._errors import OutfeedError, Unrecordable
-from outfeed_layers._internals import keras_layers
+from outfeed_layers._internals import call_stack, keras_layers
 from outfeed_layers._names import named_leaves, unused
 from outfeed_layers._parcel import HostParcel, Kind, read_only
 from outfeed_layers._record import Record
 from outfeed_layers._recorder import Recorder, current_recorder
 from outfeed_layers._statistics import Statistics
 
-_EXPORTERS = (
-    "keras.src.export",
-    "tensorflow.lite",
-    "tensorflow.python.saved_model",
-    "tf2onnx",
-    "torch.export",
-    "torch.onnx",
-)
 _UNWRAPPED = (
     "Values were offered inside a compiled function that outfeed-layers has not wrapped, so they "
     "were not recorded. In `fit`, `evaluate` or `predict`, add `OutfeedCallback(queue)` to the "
@@ -44,14 +36,18 @@ def stage(channel: Channel, name: str, value: Any, kind: Kind = Kind.VALUE) -> N
     recorder = recorder_for(channel)
     if not (channel in recorder.listening if recorder else reaches_host(channel)):
         return
+    if call_stack.in_rnn_loop():
+        raise OutfeedError(f"{leaves[0][0]!r} {NESTED}")
+    staged = dict(channel.staged)  # A refusal leaves no half record behind.
     for name, leaf in leaves:
         try:
             if recorder:
                 recorder.add(channel, name, leaf, kind)
             else:
-                channel.staged[unused(name, channel.staged)] = (kind, _on_host(channel, leaf))
+                staged[unused(name, staged)] = (kind, _on_host(channel, leaf))
         except Unrecordable as reason:
             raise OutfeedError(f"{name!r} {reason}") from None
+    channel.staged = staged
 
 
 @tensors.uncompiled
@@ -87,7 +83,7 @@ def recorder_for(channel: Channel) -> Recorder | None:
 
 def reaches_host(channel: Channel) -> bool:
     """Whether a call outside a wrapped step has values to record. If not, note the reason."""
-    if _exporting():
+    if call_stack.exporting():
         return False
     if tensors.tracing():
         channel.missed = _UNWRAPPED
@@ -97,15 +93,6 @@ def reaches_host(channel: Channel) -> bool:
         channel.missed = "Stateless calls outside `fit`, `evaluate` and `predict` are not recorded."
         return False
     return True
-
-
-def _exporting() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(_EXPORTERS):
-            return True
-        frame = frame.f_back
-    return False
 
 
 def _on_host(channel: Channel, value: Any) -> Any:

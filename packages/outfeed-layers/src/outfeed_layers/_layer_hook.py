@@ -1,5 +1,6 @@
 """Stands between a layer and its computation while the layer is tapped."""
 
+import weakref
 from typing import Any, Protocol
 
 from outfeed_layers import _feed, _wiring
@@ -42,6 +43,7 @@ class _Hook(_wiring.Feeder):
         self.observers: list[Observer] = []
         self.replaced = replaced
         self._layer = layer
+        self._last_recorder: weakref.ref[Recorder] | None = None
         self._compute = keras_layers.dispatch_of(layer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +53,7 @@ class _Hook(_wiring.Feeder):
             outputs = self._end(self._compute(*args, **kwargs))
             cargo = recorder.finish()
         for parcel in deliver(recorder.known, "call", [cargo]):
-            parcel.fetch()
+            parcel.open()
         return outputs
 
     @tensors.uncompiled
@@ -71,8 +73,14 @@ class _Hook(_wiring.Feeder):
 
     @tensors.uncompiled
     def _end(self, outputs: Any) -> Any:
-        recorder = current_recorder()
-        if recorder is not None and not _feed.is_rehearsal():
+        if keras_layers.in_symbolic_scope():
+            return outputs
+        if tensors.recomputing():  # Perhaps on a thread of the backward pass, with no recorder.
+            recorder = self._last_recorder() if self._last_recorder else None
+        else:
+            recorder = current_recorder()
+            self._last_recorder = weakref.ref(recorder) if recorder else None
+        if recorder:
             for observer in self.observers:
                 if observer.channel in recorder.listening:
                     outputs = observer.after(self._layer, outputs, recorder)

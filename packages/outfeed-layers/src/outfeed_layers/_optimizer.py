@@ -163,13 +163,19 @@ def _check_pairing(optimizer: Any, channel: Channel, after_accumulation: bool) -
         )
 
 
-def _forward(name: str) -> None:
-    setattr(OutfeedOptimizer, name, property(lambda self: getattr(self._wrapped.optimizer, name)))
+class _Forwarded:
+    """Unlike a property, this gives way to an instance attribute, as a method does."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: OutfeedOptimizer | None, owner: type) -> Any:
+        return self if instance is None else getattr(instance._wrapped.optimizer, self._name)
 
 
 # `__getattr__` does not see what the base class defines, and the wrapped class may override it.
 for _name in dir(keras.optimizers.Optimizer):
     if not _name.startswith("_") and _name not in {*vars(OutfeedOptimizer), "apply_gradients"}:
-        _forward(_name)
+        setattr(OutfeedOptimizer, _name, _Forwarded(_name))
 
 keras.saving.register_keras_serializable("outfeed_layers")(OutfeedOptimizer)

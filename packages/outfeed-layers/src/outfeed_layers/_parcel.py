@@ -32,7 +32,7 @@ class Kind(enum.IntEnum):
 class Manifest:
     """What is known while tracing about the tensors that a step returns for one queue.
 
-    Each replica returns one tensor per name or, for statistics, two in all: the moments
+    Each replica returns one tensor per name or, if `summarised`, two in all: the moments
     `[mean, std, min, max]` of every name in a row, and likewise the counts
     `[zeros, nans, infs, rank, *shape]`. Then come the loss scale and the update flag, if any.
     """
@@ -40,12 +40,13 @@ class Manifest:
     channel: Channel
     names: Sequence[str]
     kinds: Sequence[Kind]
+    summarised: bool
     has_loss_scale: bool
     has_update_flag: bool
 
     @property
     def width(self) -> int:
-        values = 2 if self.channel.options.statistics else len(self.names)
+        values = 2 if self.summarised else len(self.names)
         return values + self.has_loss_scale + self.has_update_flag
 
     def __lt__(self, other: "Manifest") -> bool:
@@ -62,27 +63,33 @@ class Parcel:
     """Holds the tensors without waiting for them, which keeps the device's dispatch ahead."""
 
     def __init__(self, manifest: Manifest, parts: list[Any], step: int, phase: Phase) -> None:
-        self._manifest, self._parts, self._step, self._phase = manifest, parts, step, phase
+        self._manifest, self._step, self._phase = manifest, step, phase
+        self._content: list[Any] | Record = parts
         self._updated = not manifest.has_update_flag or bool(tensors.to_numpy(parts[-1]))
-        self.arrived = False
-        self.nbytes = sum(map(tensors.nbytes, parts)) + _OVERHEAD * (1 + len(manifest.names))
+        self.nbytes = _OVERHEAD * (1 + len(manifest.names))
+        if not manifest.channel.options.statistics:
+            self.nbytes += sum(map(tensors.nbytes, parts))
 
     @property
     def empty(self) -> bool:
         return not self._updated and set(self._manifest.kinds) == {Kind.ACCUMULATED_GRADIENT}
 
-    def fetch(self) -> None:
-        """Move the tensors to the host, which frees the device's memory."""
-        if not self.arrived:
-            self._parts = [tensors.to_numpy(part) for part in self._parts]
-            self.arrived = True
+    @property
+    def arrived(self) -> bool:
+        return isinstance(self._content, Record)
 
     def open(self) -> Record:
-        self.fetch()
+        """Move the values to the host, which frees the device's memory."""
+        content = self._content
+        if not isinstance(content, Record):
+            self._content = content = self._unpack([tensors.to_numpy(part) for part in content])
+        return content
+
+    def _unpack(self, arrays: list[Any]) -> Record:
         manifest, width = self._manifest, self._manifest.width
-        replicas = [self._parts[at : at + width] for at in range(0, len(self._parts), width)]
+        replicas = [arrays[at : at + width] for at in range(0, len(arrays), width)]
         scale = replicas[0][-1 - manifest.has_update_flag] if manifest.has_loss_scale else None
-        if manifest.channel.options.statistics:
+        if manifest.summarised:
             replicas = [_unpack_statistics(*replica[:2]) for replica in replicas]
 
         values, gradients = {}, []
@@ -90,7 +97,10 @@ class Parcel:
             if kind is Kind.ACCUMULATED_GRADIENT and not self._updated:
                 continue
             sources = replicas[:1] if kind >= Kind.WEIGHT_GRADIENT else replicas
-            values[name] = _join([replica[index] for replica in sources])
+            parts = [replica[index] for replica in sources]
+            if manifest.channel.options.statistics:
+                parts = [Statistics.of(part) for part in parts]
+            values[name] = _join(parts)
             if kind is not Kind.VALUE:
                 gradients.append(name)
         return Record(

@@ -13,6 +13,8 @@ from outfeed_layers._names import listing, unused
 from outfeed_layers._options import Phase
 from outfeed_layers._parcel import Cargo, Kind, Manifest
 
+_MOST_STEPS_HELD = 8
+
 # Each replica of a `tf.distribute` strategy has a thread, and so a recorder, of its own.
 _CURRENT: ContextVar["Recorder | None"] = ContextVar("outfeed_recorder", default=None)
 
@@ -96,6 +98,10 @@ class Recorder:
 
         return tensors.probe(tensor, self._trainable_weight(), report)
 
+    def probe_again(self, tensor: Any) -> Any:
+        """The same stand-in without the record: a recomputation must repeat the same graph."""
+        return tensors.probe(tensor, self._trainable_weight(), lambda gradient: None)
+
     def finish(self) -> Cargo:
         """The step's extra outputs."""
         for probe in self._probes:
@@ -125,13 +131,23 @@ class Recorder:
             entry.tensor if entry.scale is None else tensors.unscale(entry.tensor, entry.scale)
             for entry in map(entries.__getitem__, names)
         ]
-        if channel.options.statistics:
+        summarised = channel.options.statistics and not self._numpy_reduces(outputs[0])
+        if summarised:
             outputs = list(tensors.summarise(outputs))
 
         scale = None if kinds[-1] is Kind.VALUE else self.dynamic_loss_scale
         flag = self.update_flags.get(channel)
         outputs += [extra for extra in (scale, flag) if extra is not None]
-        return Manifest(channel, names, kinds, scale is not None, flag is not None), outputs
+        manifest = Manifest(channel, names, kinds, summarised, scale is not None, flag is not None)
+        return manifest, outputs
+
+    def _numpy_reduces(self, tensor: Any) -> bool:
+        """Where the device is the CPU, NumPy reads the same memory, several times as fast.
+
+        But it gets its turn only after an execution, and the tensors are held until then.
+        """
+        held = getattr(self._model, "steps_per_execution", 1)
+        return held <= _MOST_STEPS_HELD and tensors.on_cpu(tensor)
 
     def _trainable_weight(self) -> Any:
         if self._anchor is None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from outfeed_layers._errors import OutfeedError
+from outfeed_layers._reduce import UNDEFINED, reduce, unit_for
 
 
 @dataclass(frozen=True)
@@ -45,25 +46,7 @@ class Statistics:
         if isinstance(values, Statistics):
             return values
         array = np.asarray(values)
-        flat = array.astype(np.float64).reshape(-1)
-        zeros = int(np.count_nonzero(flat == 0))
-        nans = infs = 0
-        low, high = flat.min(initial=math.inf), flat.max(initial=-math.inf)
-        if not (math.isfinite(low) and math.isfinite(high)):
-            nans, infs = int(np.isnan(flat).sum()), int(np.isinf(flat).sum())
-            flat = flat[np.isfinite(flat)]
-            if not flat.size:
-                return cls(array.shape, array.size, *_UNDEFINED, zeros, nans, infs)
-            low, high = flat.min(), flat.max()
-
-        unit = _unit(low, high)
-        if unit != 1:
-            flat /= unit
-        mean = float(flat.mean())
-        flat -= mean
-        std = math.sqrt(np.einsum("i,i->", flat, flat) / flat.size)
-        moments = mean * unit, std * unit, float(low), float(high)
-        return cls(array.shape, array.size, *moments, zeros, nans, infs)
+        return cls(array.shape, array.size, *reduce(array))
 
     @classmethod
     def merge(cls, parts: "Iterable[ArrayLike | Statistics]") -> "Statistics":
@@ -86,24 +69,15 @@ class Statistics:
         )
 
 
-_UNDEFINED = (math.nan, math.nan, math.nan, math.nan)
-
-
-def _unit(low: float, high: float) -> float:
-    """What to divide by so that squares neither overflow nor vanish."""
-    peak = float(max(-low, high))
-    return 1.0 if peak == 0 or 1e-100 < peak < 1e100 else peak
-
-
 def _finite_count(part: Statistics) -> int:
     return part.size - part.nans - part.infs
 
 
 def _pooled_moments(parts: list[Statistics]) -> tuple[float, float, float, float]:
     if not parts:
-        return _UNDEFINED
+        return UNDEFINED
     low, high = min(part.min for part in parts), max(part.max for part in parts)
-    unit = _unit(low, high)
+    unit = unit_for(low, high)
     total = sum(map(_finite_count, parts))
     scaled = [(_finite_count(part) / total, part.mean / unit, part.std / unit) for part in parts]
     mean = sum(share * centre for share, centre, _ in scaled)

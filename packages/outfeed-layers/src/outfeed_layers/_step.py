@@ -50,7 +50,7 @@ class Step:
                 result, cargoes = (self._recording if wanted else self._silent)(*arguments)
             # The execution before this one has finished by now, so fetching it costs no wait.
             for parcel in self._in_flight:
-                parcel.fetch()
+                parcel.open()
             self._in_flight = deliver(self.known, self._phase, cargoes)
         except StopIteration:
             raise

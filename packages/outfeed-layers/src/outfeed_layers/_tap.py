@@ -134,9 +134,12 @@ class _Tap:
         return keras.tree.map_structure(lambda leaf: probes.get(id(leaf), leaf), outputs)
 
     def _record(self, name: str, tensor: Any, recorder: Recorder) -> Any:
+        probed = self._gradients and recorder.phase == "train" and tensors.differentiable(tensor)
+        if tensors.recomputing():
+            return recorder.probe_again(tensor) if probed else tensor
         try:
             name = recorder.add(self.channel, name, tensor)
-            if self._gradients and recorder.phase == "train" and tensors.differentiable(tensor):
+            if probed:
                 return recorder.probe(self.channel, name, tensor)
         except Unrecordable as reason:
             if self._filters is not None:

@@ -63,6 +63,9 @@ class Tensors(Protocol):
     def sum_over_replicas(self, gradients: list[Any]) -> list[Any]:
         """Dense gradients as the optimizer sums them."""
 
+    def on_cpu(self, tensor: Any) -> bool:
+        """Whether the tensor is sure to be computed in the host's memory."""
+
     def summarise(self, values: list[Any]) -> tuple[Any, Any]:
         """The moments and the counts that `Manifest` describes."""
 

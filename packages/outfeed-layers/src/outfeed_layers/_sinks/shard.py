@@ -3,11 +3,10 @@
 import dataclasses
 import json
 import math
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+from zipfile import BadZipFile
 
 import ml_dtypes
 import numpy as np
@@ -18,15 +17,8 @@ from outfeed_layers._statistics import Statistics
 
 FORMAT = 1
 _INDEX = "outfeed_index"
-_DAMAGE = (
-    EOFError,
-    KeyError,
-    TypeError,
-    ValueError,
-    AttributeError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+# A damaged archive fails in any of these ways, depending on where the damage lies.
+_DAMAGE = (AttributeError, EOFError, KeyError, OSError, TypeError, ValueError, BadZipFile)
 
 
 def write_shard(file: IO[bytes], records: list[Record]) -> None:
@@ -51,31 +43,36 @@ def write_shard(file: IO[bytes], records: list[Record]) -> None:
 
 
 def read_shard(path: Path) -> Iterator[Record]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            if _INDEX not in arrays:
-                raise OutfeedError(f"{path} was not written by `NpzSink`. Try `numpy.load`.")
-            index = json.loads(arrays[_INDEX].tobytes())
-            if index["format"] != FORMAT:
-                raise OutfeedError(
-                    f"{path} is in format {index['format']!r}, and this release reads format "
-                    f"{FORMAT}. Upgrade outfeed-layers."
-                )
-            for entry in index["records"]:
-                yield Record(
-                    {value["name"]: _decode(value, arrays) for value in entry["values"]},
-                    step=entry["step"],
-                    phase=entry["phase"],
-                    gradients=[value["name"] for value in entry["values"] if value["gradient"]],
-                    loss_scale=entry["loss_scale"],
-                )
-    except OutfeedError:
-        raise
-    except _DAMAGE as error:
+    with path.open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                yield from _records(arrays, path)
+        except OutfeedError:
+            raise
+        except _DAMAGE as error:
+            raise OutfeedError(
+                f"{path} is damaged or is not an outfeed shard ({error}). "
+                "Move it away to read the other shards."
+            ) from error
+
+
+def _records(arrays: Any, path: Path) -> Iterator[Record]:
+    if _INDEX not in arrays:
+        raise OutfeedError(f"{path} was not written by `NpzSink`. Try `numpy.load`.")
+    index = json.loads(arrays[_INDEX].tobytes())
+    if index["format"] != FORMAT:
         raise OutfeedError(
-            f"{path} is damaged or is not an outfeed shard ({error}). "
-            "Move it away to read the other shards."
-        ) from error
+            f"{path} is in format {index['format']!r}, and this release reads format {FORMAT}. "
+            "Upgrade outfeed-layers."
+        )
+    for entry in index["records"]:
+        yield Record(
+            {value["name"]: _decode(value, arrays) for value in entry["values"]},
+            step=entry["step"],
+            phase=entry["phase"],
+            gradients=[value["name"] for value in entry["values"] if value["gradient"]],
+            loss_scale=entry["loss_scale"],
+        )
 
 
 def _encode(value: Any, arrays: dict[str, Any]) -> dict[str, Any]:

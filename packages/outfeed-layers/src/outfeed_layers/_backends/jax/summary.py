@@ -1,4 +1,4 @@
-"""Statistics on the device."""
+"""Statistics on the device, without a branch that would make it wait."""
 
 from typing import Any
 
@@ -9,20 +9,21 @@ def summarise(values: list[Any]) -> tuple[Any, Any]:
     dtype = jnp.float64 if any(value.dtype == jnp.float64 for value in values) else jnp.float32
     moments, counts = [], []
     for value in values:
-        m, c = _careful(value.astype(dtype).reshape(-1))
-        moments.append(m)
-        counts += [c, jnp.array([value.ndim, *value.shape], jnp.int32)]
-    return jnp.concatenate(moments), jnp.concatenate(counts)
+        flat = value.astype(dtype).reshape(-1)
+        finite = jnp.isfinite(flat)
+        nans, good = jnp.isnan(flat).sum(), finite.sum()
+        moments += _moments(flat, finite, good)
+        counts += [(flat == 0).sum(), nans, flat.size - good - nans, value.ndim, *value.shape]
+    return jnp.stack(moments), jnp.array(counts)
 
 
-def _careful(flat: Any) -> tuple[Any, Any]:
-    finite = jnp.isfinite(flat)
-    nans, good = jnp.isnan(flat).sum(), finite.sum()
+def _moments(flat: Any, finite: Any, count: Any) -> list[Any]:
     low = flat.min(where=finite, initial=jnp.inf)
     high = flat.max(where=finite, initial=-jnp.inf)
-    unit = jnp.maximum(jnp.maximum(-low, high), 1e-30)
+    # Scaled so that squares neither overflow nor vanish, by a number whose inverse is normal.
+    tiny = float(jnp.finfo(flat.dtype).max) ** -0.9
+    unit = jnp.clip(jnp.maximum(-low, high), tiny, 1 / tiny)
     scaled = jnp.where(finite, flat / unit, 0.0)
-    mean = scaled.sum() / good
-    std = jnp.sqrt(jnp.where(finite, jnp.square(scaled - mean), 0.0).sum() / good)
-    counts = [(flat == 0).sum(), nans, flat.size - good - nans]
-    return jnp.stack([mean * unit, std * unit, low, high]), jnp.stack(counts)
+    mean = scaled.sum() / count
+    squares = jnp.where(finite, jnp.square(scaled - mean), 0.0)
+    return [mean * unit, jnp.sqrt(squares.sum() / count) * unit, low, high]

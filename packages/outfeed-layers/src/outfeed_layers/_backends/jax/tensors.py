@@ -71,6 +71,10 @@ def sum_over_replicas(gradients: list[Any]) -> list[Any]:
     return [keras.ops.convert_to_tensor(gradient, sparse=False) for gradient in gradients]
 
 
+def on_cpu(tensor: Any) -> bool:
+    return bool(jax.default_backend() == "cpu")
+
+
 def nbytes(tensor: Any) -> int:
     return int(tensor.nbytes)
 

@@ -1,6 +1,5 @@
 """`interface.Tensors` for TensorFlow."""
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from outfeed_layers._backends.interface import NESTED, P, R, wrong_type
 from outfeed_layers._backends.tensorflow.probe import probe as probe
 from outfeed_layers._backends.tensorflow.summary import summarise as summarise
 from outfeed_layers._errors import Unrecordable
+from outfeed_layers._internals import call_stack
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -34,7 +34,7 @@ def current_scope() -> Any:
 
 
 def capture(tensor: Any, scope: Any) -> Any:
-    if current_scope() is not scope or _rematerialising():
+    if current_scope() is not scope or call_stack.in_tensorflow_transform():
         raise Unrecordable(NESTED)
     if isinstance(tensor, tf.RaggedTensor):
         raise Unrecordable(wrong_type("ragged"))
@@ -65,6 +65,10 @@ def sum_over_replicas(gradients: list[Any]) -> list[Any]:
     return list(context.all_reduce(tf.distribute.ReduceOp.SUM, gradients))
 
 
+def on_cpu(tensor: Any) -> bool:
+    return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+
+
 def nbytes(tensor: Any) -> int:
     if isinstance(tensor, np.ndarray):
         return tensor.nbytes
@@ -79,13 +83,3 @@ def _dense(tensor: Any) -> Any:
     if isinstance(tensor, tf.SparseTensor):
         return tf.sparse.to_dense(tf.sparse.reorder(tensor))
     return tf.convert_to_tensor(tensor.value if isinstance(tensor, keras.Variable) else tensor)
-
-
-def _rematerialising() -> bool:
-    """`tf.recompute_grad` runs its function twice in the step's own graph, and leaves no mark."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_qualname.startswith("recompute_grad."):
-            return True
-        frame = frame.f_back
-    return False

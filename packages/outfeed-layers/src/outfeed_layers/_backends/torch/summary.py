@@ -1,4 +1,4 @@
-"""Statistics on the device."""
+"""Statistics on the device, without a branch that would make it wait."""
 
 from typing import Any
 
@@ -6,25 +6,24 @@ import torch
 
 
 def summarise(values: list[Any]) -> tuple[Any, Any]:
-    dtype = (
-        torch.float64 if any(value.dtype == torch.float64 for value in values) else torch.float32
-    )
+    wide = any(value.dtype == torch.float64 for value in values)
     moments, counts = [], []
     for value in values:
-        m, c = _careful(value.to(dtype).reshape(-1))
-        moments.append(m)
-        counts += [c, torch.tensor([value.ndim, *value.shape], device=value.device)]
-    return torch.cat(moments), torch.cat(counts)
+        flat = value.to(torch.float64 if wide else torch.float32).reshape(-1)
+        finite = flat.isfinite()
+        nans, good = flat.isnan().sum(), finite.sum()
+        moments += _moments(flat, finite, good) if flat.numel() else [flat.sum()] * 4
+        counts += [(flat == 0).sum(), nans, flat.numel() - good - nans]
+        counts += [good.new_full((), number) for number in (value.ndim, *value.shape)]
+    return torch.stack(moments), torch.stack(counts)
 
 
-def _careful(flat: Any) -> tuple[Any, Any]:
-    finite = torch.isfinite(flat)
-    nans, good = torch.isnan(flat).sum(), finite.sum()
-    low = torch.where(finite, flat, torch.inf).min()
-    high = torch.where(finite, flat, -torch.inf).max()
-    unit = torch.maximum(-low, high).clamp(min=1e-30)
-    scaled = torch.where(finite, flat / unit, 0.0)
-    mean = scaled.sum() / good
-    std = (torch.where(finite, (scaled - mean).square(), 0.0).sum() / good).sqrt()
-    counts = [(flat == 0).sum(), nans, flat.numel() - good - nans]
-    return torch.stack([mean * unit, std * unit, low, high]), torch.stack(counts)
+def _moments(flat: Any, finite: Any, count: Any) -> list[Any]:
+    low, high = flat.where(finite, torch.inf).amin(), flat.where(finite, -torch.inf).amax()
+    # Scaled so that squares neither overflow nor vanish, by a number whose inverse is normal.
+    tiny = torch.finfo(flat.dtype).max ** -0.9
+    unit = torch.maximum(-low, high).clamp(tiny, 1 / tiny)
+    scaled = (flat / unit).where(finite, 0.0)
+    mean = scaled.sum() / count
+    squares = (scaled - mean).square().where(finite, 0.0)
+    return [mean * unit, (squares.sum() / count).sqrt() * unit, low, high]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from outfeed_layers._backends.interface import P, R, wrong_type
+from outfeed_layers._backends.interface import NESTED, P, R, wrong_type
 from outfeed_layers._backends.torch.summary import summarise as summarise
 from outfeed_layers._errors import Unrecordable
 from outfeed_layers._internals import keras_layers, torch_autograd
@@ -34,6 +34,8 @@ def current_scope() -> None:
 def capture(tensor: Any, scope: None) -> Any:
     if not isinstance(tensor, torch.Tensor):
         tensor = keras.ops.convert_to_tensor(tensor)
+    if torch_autograd.is_transformed(tensor):
+        raise Unrecordable(NESTED)
     if tensor.is_complex():
         raise Unrecordable(wrong_type(f"of type {tensor.dtype}"))
     # A copy, since later layers may work in place.
@@ -47,10 +49,8 @@ def differentiable(tensor: Any) -> bool:
 def probe(tensor: Any, weight: Any, report: Callable[[Any], None]) -> Any:
     # A hook on the tensor itself would be wrong for a layer that returns its input: it would
     # also see the gradient from that input's other uses.
-    if tensor.requires_grad:
-        stand_in = tensor.clone()
-    else:
-        stand_in = _Anchored.apply(tensor, weight.value)  # type: ignore[no-untyped-call]
+    anchored: Any = _Anchored.apply
+    stand_in = tensor.clone() if tensor.requires_grad else anchored(tensor, weight.value)
     if stand_in.requires_grad:
         stand_in.register_hook(report)
     keras_layers.copy_mask(tensor, stand_in)
@@ -68,6 +68,10 @@ def unscale(gradient: Any, scale: Any) -> Any:
 def sum_over_replicas(gradients: list[Any]) -> list[Any]:
     """`DistributedDataParallel` has combined them already."""
     return gradients
+
+
+def on_cpu(tensor: Any) -> bool:
+    return bool(tensor.is_cpu)
 
 
 def nbytes(tensor: Any) -> int:

@@ -1,0 +1,155 @@
+"""`OutfeedCallback`: tables, sinks and stopping at NaN."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from outfeed_layers import (
+    NonFinite,
+    NpzSink,
+    Outfeed,
+    OutfeedCallback,
+    OutfeedError,
+    OutfeedMode,
+    OutfeedQueue,
+    Sink,
+    read_npz,
+    tap,
+)
+
+from .support import X, Y, all_close, classifier, close, every_mode, fit, replay
+
+
+class Diary(Sink):
+    def __init__(self):
+        self.events = []
+
+    def write(self, record):
+        self.events.append(f"{record.phase} {record.step}")
+
+    def flush(self):
+        self.events.append("flush")
+
+    def close(self):
+        self.events.append("close")
+
+
+def root():
+    """The identity going forward, and NaN going backward."""
+    return layers.Lambda(lambda x: x + ops.sqrt(x * 0), name="root")
+
+
+def test_the_table(capsys):
+    queue = OutfeedQueue()
+    model = keras.Sequential([keras.Input((2,)), Outfeed(queue, name="x")])
+    x = np.array([[0, 2], [4, np.nan], [np.inf, 2]], "float32")
+    model.predict(x, batch_size=2, verbose=0, callbacks=[OutfeedCallback(queue, "inputs")])
+    assert capsys.readouterr().out == (
+        "inputs, predict (2 steps)\n"
+        "name  shape      mean   std  min  max  zeros  NaN  inf\n"
+        "x     (None, 2)     2  1.41    0    4  16.7%    1    1\n"
+    )
+    assert queue.dequeue() == {}
+
+
+@pytest.mark.parametrize("statistics", [False, True])
+def test_each_epoch_and_phase_has_its_table(capsys, statistics):
+    model = classifier()
+    with tap(model, "hidden", gradients=True, statistics=statistics) as queue:
+        callback = OutfeedCallback(queue)
+        fit(model, epochs=2, validation_data=(X[:8], Y[:8]), callbacks=[callback])
+    titles = [line for line in capsys.readouterr().out.splitlines() if line.startswith("outfeed")]
+    assert titles == [
+        f"outfeed, epoch {epoch}, {part}"
+        for epoch in (1, 2)
+        for part in ("train (3 steps)", "evaluate (1 step)")
+    ]
+    second = np.concatenate([step["hidden_grad"] for step in replay(epochs=2)[0][3:]])
+    summary = callback.history["train"]["hidden_grad"][1]
+    close([summary.mean, summary.std, summary.size], [second.mean(), second.std(), second.size])
+    assert list(callback.history["evaluate"]) == ["hidden"]
+
+
+def test_sinks_get_every_record_in_order_and_the_queue_stays_small(tmp_path):
+    model, diary = classifier(), Diary()
+    with tap(model, "hidden", max_bytes=2500, overflow="error") as queue:
+        model(X)
+        callback = OutfeedCallback(queue, sinks=[diary, NpzSink(tmp_path)], verbose=False)
+        fit(model, epochs=2, callbacks=[callback])
+        model.evaluate(X, Y, verbose=0, callbacks=[callback])
+    assert ", ".join(diary.events) == (
+        "call 0, train 0, train 1, train 2, flush, train 3, train 4, train 5, flush, close, "
+        "evaluate 0, close"
+    )
+    assert "call" not in callback.history
+    stored = [record["hidden"] for record in read_npz(tmp_path) if record.phase == "train"]
+    all_close(stored, [step["hidden"] for step in replay(epochs=2)[0]])
+
+
+def test_last_mode_reports_the_last_step_of_each_phase():
+    model, diary = classifier(), Diary()
+    with tap(model, "hidden", outfeed_mode=OutfeedMode.LAST) as queue:
+        callback = OutfeedCallback(queue, sinks=diary, verbose=False)
+        fit(model, validation_data=(X, Y), callbacks=[callback])
+    assert diary.events == ["train 2", "evaluate 2", "flush", "close"]
+    assert callback.history["train"]["hidden"][0].shape == (6, 4)
+
+
+def test_an_empty_table_says_why(capsys):
+    model = classifier()
+    with tap(model, phases="train") as queue:
+        model.predict(X, verbose=0, callbacks=[OutfeedCallback(queue)])
+    assert "no records. It keeps the phases ['train']" in capsys.readouterr().out
+
+
+@every_mode
+def test_stops_at_the_first_forward_inf(mode, capsys):
+    x = X.copy()
+    x[15, 0] = 3e38  # Finite until it is doubled.
+    with mode.scope():
+        model = classifier(**mode.options)
+        with tap(model, gradients=True, statistics=True) as queue:
+            callback = OutfeedCallback(queue, stop_on_nan=True)
+            fit(model, x, epochs=3, callbacks=[callback])
+    assert callback.non_finite == NonFinite(1, "doubled", "forward", nans=0, infs=1)
+    assert int(model.optimizer.iterations.numpy()) == 2
+    assert "stopped at step 1, forward pass: 'doubled'" in capsys.readouterr().out
+
+
+def test_stops_at_the_first_backward_nan_within_a_long_execution():
+    model = classifier(root(), steps_per_execution=3)
+    with tap(model, gradients=True) as queue:
+        callback = OutfeedCallback(queue, stop_on_nan=True, verbose=False)
+        history = fit(model, epochs=3, callbacks=[callback])
+    found = callback.non_finite
+    assert (found.step, found.name, found.direction) == (0, "hidden_grad", "backward")
+    assert history.epoch == [0]
+
+
+@pytest.mark.usefixtures("mixed_float16")
+def test_overflow_that_the_loss_scale_caused_is_no_reason_to_stop():
+    def run(*extra, scale):
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), scale)
+        model = classifier(*extra, optimizer=optimizer)
+        with tap(model, "hidden", gradients=True) as queue:
+            callback = OutfeedCallback(queue, stop_on_nan=True, verbose=False)
+            fit(model, callbacks=[callback])
+        summary = callback.history["train"]["hidden_grad"][0]
+        assert summary.nans + summary.infs
+        return callback.non_finite
+
+    assert run(scale=2.0**30) is None
+    assert run(root(), scale=4.0).step == 2  # The scale has fallen to 1, and it still overflows.
+
+
+def test_misuse():
+    model = classifier()
+    with tap(model) as queue:
+        pass
+    with pytest.raises(OutfeedError, match="`tap` that has ended"):
+        fit(model, callbacks=[OutfeedCallback(queue)])
+    with pytest.raises(TypeError, match="`sinks` must be sinks"):
+        OutfeedCallback(queue, sinks="logs")
+    with pytest.raises(TypeError, match="`outfeed_queue` must be"):
+        OutfeedCallback(tap(model))

@@ -1,0 +1,181 @@
+"""`<name>_grad` is the loss's gradient at the output, in the cases where that is hard."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from outfeed_layers import Outfeed, OutfeedError, OutfeedOptimizer, OutfeedQueue, tap
+
+from .support import (
+    EAGER,
+    MODES,
+    RATE,
+    X,
+    Y,
+    all_close,
+    classifier,
+    close,
+    every_mode,
+    fit,
+    replay,
+)
+
+
+def summed(y_true, y_pred):
+    """A loss whose gradient is one over the batch size, everywhere."""
+    return ops.sum(y_pred, axis=-1)
+
+
+def one_step(model, x=X[:4], y=X[:4], loss=summed, **options):
+    model.compile(keras.optimizers.SGD(RATE), loss, **options)
+    with tap(model, gradients=True) as queue:
+        model.train_on_batch(x, y)
+    (record,) = queue
+    return record
+
+
+def test_frozen_layers_have_gradients_too():
+    model = classifier()
+    model.get_layer("hidden").trainable = False
+    record = one_step(model, X[:8], Y[:8], "sparse_categorical_crossentropy")
+    expected = replay()[0][0]
+    all_close(record.values(), [expected[name] for name in record])
+    assert record.gradients == {"doubled_grad", "hidden_grad", "classes_grad"}
+
+
+def test_branches_shared_layers_and_dead_ends():
+    class Branches(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.dead = layers.Dense(5, name="dense"), layers.ReLU(name="dead")
+            self.same = layers.Identity(name="same")
+            self.triple = layers.Rescaling(3.0, name="triple")
+            self.index = layers.Lambda(lambda x: ops.argmax(x, -1), (), name="index")
+
+        def call(self, x):
+            x = self.dense(x)
+            self.index(x)
+            return (
+                x + 2 * self.same(x) + self.triple(self.triple(x)) + ops.stop_gradient(self.dead(x))
+            )
+
+    record = one_step(Branches())
+    expected = {"dense": 12, "same": 2, "triple": 3, "triple#2": 1, "dead": 0}
+    assert record.gradients == {f"{name}_grad" for name in expected}
+    for name, slope in expected.items():
+        close(record[f"{name}_grad"], np.full((4, 5), slope / 4))
+    close(record["index"], record["dense"].argmax(-1))
+
+
+@pytest.mark.parametrize("mode", MODES[:1] + EAGER, ids=str)
+def test_gradient_at_a_sigmoid_that_ends_a_nested_model(mode):
+    head = keras.Sequential([layers.Dense(2, "sigmoid", name="chance")], name="head")
+    y = (X[:4, :2] > 0).astype("float32")
+    model = keras.Sequential([keras.Input((5,)), head])
+    record = one_step(model, y=y, loss="binary_crossentropy", **mode.options)
+    p = record["chance"]
+    all_close([record["chance_grad"], record["head_grad"]], [(p - y) / (p * (1 - p)) / 8] * 2)
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_saturated_softmax_still_learns_from_its_logits():
+    untapped, model = classifier(), classifier()
+    fit(untapped, X[:8] * 100, Y[:8])
+    with tap(model, gradients=True) as queue:
+        fit(model, X[:8] * 100, Y[:8])
+    (record,) = queue
+    assert (record["classes"][np.arange(8), Y[:8]] == 0).any()
+    assert np.isfinite(record["classes_grad"]).all()
+    all_close(model.get_weights(), untapped.get_weights())
+
+
+def test_masks_pass_through_layers_and_taps():
+    queue = OutfeedQueue()
+    model = keras.Sequential(
+        [
+            keras.Input((4,), dtype="int32"),
+            Outfeed(queue, name="tokens"),
+            layers.Embedding(5, 2, mask_zero=True, name="embedded"),
+            Outfeed(queue, name="fed"),
+            layers.Dense(2, name="dense"),
+            layers.GlobalAveragePooling1D(name="pooled"),
+        ]
+    )
+    tokens = np.array([[1, 2, 0, 0], [3, 4, 1, 0]], "int32")
+    record = one_step(model, tokens, X[:2, :2])
+    close(record["pooled"], [record["dense"][0, :2].mean(0), record["dense"][1, :3].mean(0)])
+    close(record["dense_grad"][..., 0], [[1 / 4, 1 / 4, 0, 0], [1 / 6, 1 / 6, 1 / 6, 0]])
+    (recorded,) = queue.dequeue()["tokens"]
+    assert recorded.dtype == "int32"
+    assert (recorded == tokens).all()
+
+
+def test_a_model_without_trainable_weights_is_refused():
+    model = classifier()
+    model.trainable = False
+    with pytest.raises(OutfeedError, match="no trainable weights"):
+        one_step(model)
+
+
+@pytest.mark.usefixtures("mixed_float16")
+@every_mode
+def test_mixed_float16_gradients_come_unscaled(mode):
+    weights = OutfeedQueue()
+    with mode.scope():
+        inner = OutfeedOptimizer(keras.optimizers.SGD(RATE), weights)
+        optimizer = keras.optimizers.LossScaleOptimizer(inner, 64.0, dynamic_growth_steps=1)
+        model = classifier(optimizer=optimizer, **mode.options)
+        with tap(model, "hidden", gradients=True) as queue:
+            fit(model)
+    steps, trained = replay()
+    for record, of_weights, step, scale in zip(queue, weights, steps, (64, 128, 256), strict=True):
+        assert record.loss_scale == of_weights.loss_scale == scale
+        assert (record["hidden"].dtype, record["hidden_grad"].dtype) == ("float16", "float32")
+        close(record["hidden_grad"], step["hidden_grad"], 0.03)
+        all_close(of_weights.values(), [step[name] for name in of_weights], 0.05)
+    all_close(model.get_weights(), trained, 0.02)
+
+
+@pytest.mark.usefixtures("mixed_float16")
+def test_mixed_float16_keeps_a_large_float32_value():
+    queue = OutfeedQueue()
+    large = layers.Rescaling(1e5, dtype="float32", name="large")
+    inputs = keras.Input((2,))
+    model = keras.Model(inputs, Outfeed(queue, name="fed")(large(inputs)))
+    assert model.output.dtype == "float32"
+    with tap(model, "large", statistics=True) as tapped:
+        assert (model.predict_on_batch(np.ones((1, 2), "float32")) == 1e5).all()
+    assert (queue.dequeue()["fed"][0] == 1e5).all()
+    assert tapped.dequeue()["large"][0].mean == 1e5
+
+
+def test_a_fixed_loss_scale_is_divided_out():
+    weights = OutfeedQueue()
+    optimizer = OutfeedOptimizer(keras.optimizers.SGD(RATE, loss_scale_factor=512.0), weights)
+    model = classifier(optimizer=optimizer)
+    with tap(model, "hidden", gradients=True) as queue:
+        model.train_on_batch(X[:8], Y[:8])
+    expected = replay()[0][0]
+    for record in (*queue, *weights):
+        assert record.loss_scale is None
+        all_close(record.values(), [expected[name] for name in record])
+
+
+def test_bfloat16_keeps_its_type():
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(5, dtype="mixed_bfloat16", name="d")])
+    record = one_step(model)
+    assert record["d"].dtype.name == record["d_grad"].dtype.name == "bfloat16"
+    assert (record["d_grad"] == 0.25).all()
+
+
+@pytest.mark.backends("torch")
+def test_later_work_in_place_changes_neither_value_nor_gradient():
+    class InPlace(keras.Layer):
+        def call(self, x):
+            return x.mul_(3)
+
+    dense = layers.Dense(5, kernel_initializer="identity", name="dense")
+    record = one_step(keras.Sequential([keras.Input((5,)), dense, InPlace()]))
+    close(record["dense"], X[:4])
+    close(record["dense_grad"], np.full((4, 5), 3 / 4))

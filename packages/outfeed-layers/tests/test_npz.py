@@ -1,0 +1,111 @@
+import json
+import math
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from outfeed_layers import NpzSink, OutfeedError, Record, Statistics, read_npz
+
+from .support import one_backend
+
+pytestmark = one_backend
+FROZEN = Path(__file__).parent / "frozen" / "shards-1"
+
+
+def frozen_records():
+    values = {
+        "block/dense": np.array([[1.5, -2], [np.inf, 0]], "float32"),
+        "half": np.array([1, 0.5], ml_dtypes.bfloat16),
+        "größe": np.array(7),
+        "block/dense_grad": np.array([0.25], "float16"),
+    }
+    summaries = {"a": Statistics.of([[0, 2.0]]), "b": Statistics.of([math.nan])}
+    return [
+        Record(values, step=0, phase="train", gradients=["block/dense_grad"], loss_scale=8.0),
+        Record(summaries, step=5, phase="evaluate"),
+    ]
+
+
+def contents(records):
+    def exact(value):
+        if isinstance(value, Statistics):
+            return repr(value)
+        return value.dtype.name, value.shape, value.tobytes()
+
+    return [
+        (r.step, r.phase, r.gradients, r.loss_scale, [(name, exact(r[name])) for name in r])
+        for r in records
+    ]
+
+
+def write(directory, records, **options):
+    with NpzSink(directory, **options) as sink:
+        for record in records:
+            sink.write(record)
+
+
+def test_the_frozen_shards_open():
+    assert contents(read_npz(FROZEN)) == contents(frozen_records())
+
+
+def test_a_second_run_adds_shards(tmp_path):
+    write(tmp_path / "new", frozen_records(), shard_bytes=1)
+    write(tmp_path / "new", frozen_records())
+    assert sorted(path.name for path in (tmp_path / "new").iterdir()) == [
+        f"shard-00000{number}.npz" for number in range(3)
+    ]
+    assert contents(read_npz(tmp_path / "new")) == contents(frozen_records() * 2)
+    assert contents(read_npz(tmp_path / "new/shard-000001.npz")) == contents(frozen_records()[1:])
+
+
+VALUES = arrays(st.sampled_from(["float16", "float64", "int8", "bool"]), array_shapes(min_dims=0))
+
+
+@given(st.lists(st.dictionaries(st.text(), VALUES, max_size=3), min_size=1, max_size=4))
+def test_any_names_and_values_come_back(steps):
+    records = [Record(values, step=step, phase="call") for step, values in enumerate(steps)]
+    with tempfile.TemporaryDirectory() as directory:
+        write(directory, records, shard_bytes=600)
+        assert contents(read_npz(directory)) == contents(records)
+
+
+def test_a_failed_write_leaves_no_file(tmp_path):
+    with pytest.raises(ValueError, match="allow_pickle"):
+        write(tmp_path, [Record({"a": np.array([None])}, step=0, phase="call")])
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_leftover_of_a_crash_is_passed_over(tmp_path):
+    (tmp_path / ".shard-000000.npz.part").write_bytes(b"PK")
+    write(tmp_path, frozen_records())
+    assert contents(read_npz(tmp_path)) == contents(frozen_records())
+
+
+def test_what_is_not_a_recording_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        read_npz(tmp_path / "nowhere")
+    with pytest.raises(OutfeedError, match="holds no shard"):
+        read_npz(tmp_path)
+
+    path = tmp_path / "shard-000000.npz"
+    whole = (FROZEN / path.name).read_bytes()
+    for damaged in (b"", b"text", whole[: len(whole) // 2], whole[:200] + whole[300:]):
+        path.write_bytes(damaged)
+        with pytest.raises(OutfeedError, match=r"shard-000000\.npz is damaged"):
+            list(read_npz(tmp_path))
+
+    np.savez(path, x=[1])
+    with pytest.raises(OutfeedError, match="not written by `NpzSink`"):
+        list(read_npz(path))
+    np.savez(path, outfeed_index=np.frombuffer(json.dumps({"format": 2}).encode(), "uint8"))
+    with pytest.raises(OutfeedError, match=r"format 2.*Upgrade"):
+        list(read_npz(path))
+    np.savez(path, outfeed_index=np.array([{}]))
+    with pytest.raises(OutfeedError, match="allow_pickle=False"):
+        list(read_npz(path))

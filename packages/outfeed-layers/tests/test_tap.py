@@ -1,0 +1,233 @@
+"""Which layers `tap` records, under which names, and what it leaves behind."""
+
+import gc
+import weakref
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from outfeed_layers import OutfeedError, OutfeedWarning, tap
+
+from .support import WEIGHTS, X, Y, all_close, classifier, close, fit, forward, replay
+
+
+class Block(keras.Layer):
+    """Creates its layer late, in `build`."""
+
+    def build(self, shape):
+        self.dense = layers.Dense(3, name="dense")
+        self.dense.build(shape)
+
+    def call(self, x):
+        return self.dense(x) + 1
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Block(name="first"), Block(name="second")
+        self.head = layers.Dense(1, name="head")
+
+    def call(self, x):
+        return self.head(self.second(self.first(x)))
+
+
+def names(model, *arguments, x=X):
+    with tap(model, *arguments) as queue:
+        model(x)
+    (record,) = queue
+    return list(record)
+
+
+def test_an_unbuilt_subclassed_model_gives_one_record_per_step():
+    model = Subclassed()
+    model.compile("sgd", "mse")
+    with tap(model) as queue:
+        fit(model)
+    records = list(queue)
+    assert [(r.phase, r.step) for r in records] == [("train", 0), ("train", 1), ("train", 2)]
+    assert list(records[0]) == ["first/dense", "first", "second/dense", "second", "head"]
+    close(records[2]["second"], records[2]["second/dense"] + 1)
+
+
+def test_building_in_predict_records_nothing_extra():
+    model = Subclassed()
+    with tap(model, "head") as queue:
+        predictions = model.predict(X, verbose=0)
+    (record,) = queue
+    close(record["head"], predictions)
+
+
+def test_names_are_qualified_only_where_ambiguous():
+    inner = keras.Sequential(
+        [layers.Dense(2, name="dense"), layers.ReLU(name="relu")], name="inner"
+    )
+    inputs = keras.Input((5,))
+    model = keras.Model(inputs, layers.Dense(1, name="dense")(inner(inputs)))
+    assert names(model) == ["inner/dense", "relu", "inner", "dense"]
+    assert names(model, ["dense"]) == ["inner/dense", "dense"]
+    assert names(model, "inner") == ["inner"]
+    assert names(model, "inner/") == ["inner/dense", "relu"]
+    assert names(model, "inner/relu") == ["relu"]
+
+
+def test_layers_with_the_same_path_are_numbered():
+    class Twins(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.parts = [layers.ReLU(name="twin"), layers.Rescaling(2.0, name="twin")]
+
+        def call(self, x):
+            return self.parts[1](self.parts[0](x))
+
+    assert names(Twins()) == ["twin", "twin@2"]
+
+
+def test_repeated_calls_and_nested_outputs_get_their_own_names():
+    class Split(keras.Layer):
+        def call(self, x):
+            return {"low": x - 1, "rest": [x + 1]}
+
+    shared, inputs = layers.Rescaling(2.0, name="shared"), keras.Input((5,))
+    model = keras.Model(inputs, Split(name="split")(shared(shared(inputs)))["low"])
+    with tap(model) as queue:
+        model.predict(X, verbose=0)
+    (record,) = queue
+    assert list(record) == ["shared", "shared#2", "split/low", "split/rest/0"]
+    all_close(record.values(), [2 * X, 4 * X, 4 * X - 1, 4 * X + 1])
+
+
+def test_a_filter_that_matches_nothing_lists_the_layers():
+    message = "'hiden' matches no layer of 'net'. Its layers are: 'doubled', 'hidden', 'classes'"
+    with pytest.raises(OutfeedError, match=message):
+        tap(classifier(), ["classes", "hiden"])
+    with pytest.raises(OutfeedError, match="not built yet"):
+        tap(Subclassed(), "dense")
+
+
+def test_no_filters_tap_nothing_and_say_so():
+    model = classifier()
+    with tap(model, []) as queue:
+        model(X)
+    assert not queue.enqueued
+    with pytest.raises(OutfeedError, match="keeps nothing"):
+        queue.dequeue()
+
+
+def test_a_layer_that_never_runs_is_reported():
+    model = Subclassed()
+    model.spare = layers.ReLU(name="spare")
+    with tap(model, "spare") as queue, pytest.warns(OutfeedWarning, match="'spare'.*not call"):
+        model.predict(X, verbose=0)
+    with pytest.raises(OutfeedError, match="Nothing that feeds it was computed"):
+        queue.dequeue()
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="Keras model"):
+        tap("model")
+    with pytest.raises(OutfeedError, match="no layers"):
+        tap(layers.Dense(1))
+    with pytest.raises(OutfeedError, match="Add 'train'"):
+        tap(classifier(), gradients=True, phases="predict")
+    with pytest.raises(OutfeedError, match="'hidden_grad' would name both"):
+        tap(classifier(layers.ReLU(name="hidden_grad")), gradients=True)
+
+
+def test_a_trained_model_is_tapped_and_left_as_it_was():
+    steps, weights = replay(epochs=3)
+    model = classifier()
+    fit(model)
+    function, variables, config = model.train_function, list(model.weights), model.get_config()
+    attributes = [set(vars(part)) for part in (model, model.optimizer, *model.layers)]
+
+    with tap(model, "hidden", gradients=True) as queue:
+        assert queue.enqueued
+        fit(model)
+        assert list(map(id, model.weights)) == list(map(id, variables))
+        assert model.get_config() == config
+    assert model.train_function is function
+    assert [set(vars(part)) for part in (model, model.optimizer, *model.layers)] == attributes
+
+    fit(model)
+    all_close(queue.dequeue()["hidden"], [step["hidden"] for step in steps[3:6]])
+    all_close(model.get_weights(), weights)
+
+
+def test_an_error_in_the_block_detaches_too():
+    model = classifier()
+    with pytest.raises(ZeroDivisionError), tap(model) as queue:
+        _ = 1 / 0
+    model(X)
+    assert len(queue) == 0
+
+
+def test_compiling_inside_the_block():
+    model = classifier()
+    fit(model, X[:8], Y[:8])
+    with tap(model, "hidden") as queue:
+        model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
+        fit(model, X[:8], Y[:8])
+    before = model.get_weights()
+    fit(model, X[:8], Y[:8])
+    assert len(queue) == 1
+    all_close(model.get_weights(), before)  # Not the first optimizer's step again.
+
+
+def test_taps_may_end_in_any_order():
+    model = classifier()
+    first, second = tap(model, "hidden"), tap(model, ["hidden", "classes"])
+    one = first.__enter__()
+    model.predict_on_batch(X)
+    other = second.__enter__()
+    model.predict_on_batch(X)
+    first.__exit__(None, None, None)
+    model.predict_on_batch(X)
+    second.__exit__(None, None, None)
+    model.predict_on_batch(X)
+    assert [list(record) for record in one] == [["hidden"]] * 2
+    assert [list(record) for record in other] == [["hidden", "classes"]] * 2
+
+
+def test_a_tapped_backbone_records_while_the_outer_model_runs():
+    backbone = classifier()
+    outer = keras.Sequential([keras.Input((5,)), backbone, layers.Dense(1)])
+    outer.predict_on_batch(X)
+    with tap(backbone, "hidden") as queue:
+        outer.predict_on_batch(X)
+    outer.predict_on_batch(X)
+    (record,) = queue
+    close(record["hidden"], forward(WEIGHTS, X)["hidden"])
+
+
+def test_direct_calls_are_steps_of_their_own_phase():
+    model = classifier()
+    with tap(model, gradients=True, every=2) as queue:
+        for rows in (1, 2, 3):
+            model(X[:rows])
+        model(keras.Input((5,)))
+    records = list(queue)
+    assert [(record.phase, record.step) for record in records] == [("call", 0), ("call", 2)]
+    all_close(records[1].values(), forward(WEIGHTS, X[:3]).values())
+
+
+def test_a_quantized_layer_is_tapped():
+    model = classifier()
+    model.get_layer("classes").quantize("int8")
+    with tap(model, "classes") as queue:
+        predictions = model.predict(X, verbose=0)
+    close(queue.dequeue()["classes"][0], predictions)
+
+
+@pytest.mark.backends("torch")  # The others' compilation caches keep functions for a while.
+def test_the_queue_does_not_keep_the_model_alive():
+    model = classifier()
+    with tap(model, gradients=True) as queue:
+        fit(model)
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+    assert np.isfinite(queue.dequeue()["hidden"][0]).all()
