@@ -17,6 +17,8 @@ from pathlib import Path
 
 import models
 import numpy as np
+
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 import onnxruntime
 
 TARGETS = {"distilbert": [30], "minilm": [27, 23], "minilm-opset11": [27], "resnet50": [30]}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.path.insert(0, str(Path(__file__).parent))  # For `builders`.
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)

@@ -168,6 +168,7 @@ def test_an_interrupt_between_two_writes_leaves_nothing(monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these signals")
 def test_a_signal_during_the_search_leaves_nothing(workspace, monkeypatch):
     np.savez("samples.npz", x=normal(20_000, 64))
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")  # The package sets it, or files would appear.
     monkeypatch.setenv("TMPDIR", str(workspace))
     before = snapshot()
     command = [sys.executable, "-m", "onnx_quant_prep", *QUANTIZE]

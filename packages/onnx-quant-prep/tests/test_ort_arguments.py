@@ -1,6 +1,7 @@
 """ONNX Runtime's real quantizers do what the selection says."""
 
 import onnx
+import onnxruntime
 import pytest
 from builders import control_flow, mlp, nodes, normal, op_types, sqnr
 from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
@@ -28,7 +29,7 @@ class Reader(CalibrationDataReader):
 
 @pytest.fixture(params=["static", "dynamic"])
 def quantized_layers(request, tmp_path):
-    """Runs the quantizer, and tells by their sizes which weights came out as integers."""
+    """Runs the quantizer, and tells by their sizes which weights a session holds as integers."""
 
     def layers(model, selection):
         arguments = onnxruntime_arguments(model, selection, mode=request.param)
@@ -37,8 +38,11 @@ def quantized_layers(request, tmp_path):
             quantize_static(calibration_data_reader=Reader(), **arguments)
         else:
             quantize_dynamic(**arguments)
-        result = onnx.load(tmp_path / "out.onnx")
-        assert sqnr(mlp(), result, x=normal(64, 64)) > 20
+        assert sqnr(mlp(), tmp_path / "out.onnx", x=normal(64, 64)) > 20
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "o.onnx"), 3
+        onnxruntime.InferenceSession(tmp_path / "out.onnx", options)
+        result = onnx.load(tmp_path / "o.onnx")
         arrays = map(onnx.numpy_helper.to_array, result.graph.initializer)
         return {SIZES[a.size] for a in arrays if a.size in SIZES and a.dtype.itemsize == 1}
 
@@ -50,6 +54,7 @@ def quantized_layers(request, tmp_path):
     [
         ((None, None), EVERY),
         ((None, {"second"}), {"first", "third"}),
+        ((None, {"first"}), {"second", "third"}),
         (({"second"}, None), {"second"}),
         ((set(), set()), set()),
         (({"first"}, {"first"}), set()),

@@ -133,7 +133,9 @@ def test_a_clip_between_convs_still_clips(alpha):
         six=6.0,
     )
     x = normal(8, 16, 6, 6)
-    assert sqnr(model, forced(model, [{"x": x}], "static", alpha), x=x) > 31
+    quantized = forced(model, [{"x": x}], "static", alpha)
+    assert "Clip" not in op_types(quantized).values()
+    assert sqnr(model, quantized, x=x) > 31
 
 
 def test_a_conv_channel_with_only_a_bias_keeps_it():

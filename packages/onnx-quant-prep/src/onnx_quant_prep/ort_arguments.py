@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from onnx import NodeProto
+from onnx import GraphProto, NodeProto, helper
 
 from onnx_quant_prep.errors import InputError
 from onnx_quant_prep.graph.loading import ModelSource, load
-from onnx_quant_prep.graph.naming import fresh
-from onnx_quant_prep.graph.walk import all_nodes, bodies
+from onnx_quant_prep.graph.naming import fresh, value_names
+from onnx_quant_prep.graph.walk import all_graphs, all_nodes, bodies, is_op
 from onnx_quant_prep.preprocessor import QuantizationPreprocessor, node_names, select
 from onnx_quant_prep.selection import Selection, Unrestricted
 
@@ -42,6 +42,8 @@ def onnxruntime_arguments(
             node_names(exclude, loaded.proto),
         )
 
+    if mode == "static":
+        _shield_float_weights(loaded.proto.graph, chosen)
     nodes = list(all_nodes(loaded.proto.graph))
     allowed = [chosen.allows(node.name) for node in nodes]
     if mode == "dynamic":
@@ -55,6 +57,24 @@ def onnxruntime_arguments(
     if mode == "dynamic" and any(map(bodies, nodes)):
         arguments["extra_options"] = {"EnableSubgraph": True}
     return {"model_input": loaded.proto, **arguments}
+
+
+def _shield_float_weights(main: GraphProto, chosen: Selection) -> None:
+    """Put a copy in front of each weighted node that is to stay in float.
+
+    When ONNX Runtime loads a model, it quantizes the weight of any such node that stands between
+    a DequantizeLinear and a QuantizeLinear, excluded or not. It would remove an Identity, so the
+    copy is a Sum of one term.
+    """
+    taken = value_names(main) | {node.name for node in all_nodes(main)}
+    for graph in all_graphs(main):
+        for position, node in reversed(list(enumerate(graph.node))):
+            if is_op(node, "Conv", "ConvTranspose", "Gemm") and not chosen.allows(node.name):
+                name = fresh(f"{node.name}/float_input", taken)
+                copy = helper.make_node("Sum", node.input[:1], [name], name)
+                node.input[0] = name
+                graph.node.insert(position, copy)
+                chosen.exclude.add(name)
 
 
 def _make_room_for_gemm_parts(nodes: list[NodeProto]) -> None:

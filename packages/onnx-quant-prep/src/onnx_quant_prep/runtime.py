@@ -8,11 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from onnx_quant_prep.errors import InputError, ModelRunError, first_line
-from onnx_quant_prep.graph.index import Array
 from onnx_quant_prep.graph.model import Model
+from onnx_quant_prep.memory import return_freed_memory
+
+# ONNX Runtime would report each of a search's hundreds of sessions to Microsoft, and leave files
+# in the home and temporary folders. It reads this once, on import.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
 
 Values = dict[str, Any]
 
@@ -25,11 +29,12 @@ class Session:
     """Runs a model. `arena` keeps buffers between runs: true to deployment, but hungry."""
 
     def __init__(self, model: Model, *, threads: int | None = None, arena: bool = False) -> None:
+        return_freed_memory()
         self.threads = threads or min(available_cores(), 8)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = self.threads
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
+        options.enable_cpu_mem_arena, options.enable_mem_pattern = arena, False
         # Many sessions are alive at once, and idle ones must not hold the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", str(int(arena)))
@@ -45,6 +50,7 @@ class Session:
             )
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise InputError(f"ONNX Runtime cannot load the model: {first_line(error)}.") from error
+        return_freed_memory(model.weight_bytes)
         self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
         self.output_types: dict[str, str] = {v.name: v.type for v in self._session.get_outputs()}
 
@@ -64,9 +70,7 @@ def _clock(threads: int) -> Callable[[], float]:
     return time.thread_time if threads == 1 and sys.platform != "win32" else time.perf_counter
 
 
-def time_runs(
-    sessions: Sequence[Session], feeds: Sequence[Mapping[str, Array]], *, budget: float
-) -> list[float]:
+def time_runs(sessions: Sequence[Session], feed: Mapping[str, Any], budget: float) -> list[float]:
     """Median seconds a run for each session, taken in turns after a warm-up.
 
     It takes 3 to 25 rounds, as `budget` seconds allow. Short runs are repeated within a round, so
@@ -74,17 +78,14 @@ def time_runs(
     """
     clock = _clock(sessions[0].threads)
 
-    def seconds(session: Session, feed: Mapping[str, Array], repeats: int) -> float:
+    def seconds(session: Session, repeats: int) -> float:
         start = clock()
         for _ in range(repeats):
             session.run(feed)
         return max(clock() - start, 1e-9) / repeats
 
-    warm_up = sum(seconds(session, feeds[0], 1) for session in sessions)
+    warm_up = sum(seconds(session, 1) for session in sessions)
     repeats = max(1, min(5, int(1e-3 / warm_up)))
     rounds = max(3, min(25, int(budget / warm_up / repeats)))
-    times = [
-        [seconds(session, feeds[turn % len(feeds)], repeats) for session in sessions]
-        for turn in range(rounds)
-    ]
+    times = [[seconds(session, repeats) for session in sessions] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]

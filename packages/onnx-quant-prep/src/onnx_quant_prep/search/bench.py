@@ -58,4 +58,4 @@ class Bench:
 
     def _time(self, models: list[Model], budget: float) -> list[float]:
         sessions = [Session(model, threads=self.threads, arena=True) for model in models]
-        return time_runs(sessions, [self.samples.search.feeds[0]], budget=budget)
+        return time_runs(sessions, self.samples.search.feeds[0], budget)

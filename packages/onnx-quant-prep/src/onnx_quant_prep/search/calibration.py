@@ -1,5 +1,6 @@
 """Per-channel statistics of what flows into each site, gathered a batch at a time."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +13,11 @@ from onnx_quant_prep.search.stages import Stage
 from onnx_quant_prep.search.taps import Tap, Tapper, input_tap, output_tap
 
 _KEPT_ROWS = 64
+# A bell-shaped channel rarely gets further than this many standard deviations from its mean.
+_DEVIATIONS = 4.5
+# Static grids cover the peak expected in this many rows, within these multiples of the one seen.
+_COVERED_ROWS = 3e5
+_LEAST_HEADROOM, _MOST_HEADROOM = 1.15, 6.0
 
 
 class Statistics:
@@ -57,6 +63,24 @@ class Statistics:
     def variance(self) -> Array:
         variance = self._squares / self.count - (self._sum / self.count) ** 2
         return np.maximum(variance, 0).astype(np.float32)
+
+    @property
+    def usual_peak(self) -> Array:
+        """What a bell-shaped channel would reach. Few rows understate `peak`, but not this."""
+        usual: Array = np.abs(self.mean) + _DEVIATIONS * np.sqrt(self.variance)
+        return usual
+
+    @property
+    def headroom(self) -> Array:
+        """How far new data may exceed each channel's extremes.
+
+        A channel that already overshoots `usual_peak` has a heavy tail, like a feature detector
+        that fires on few images. Its growth is extended as a power law of the row count.
+        """
+        overshoot = np.maximum(self.peak / np.maximum(self.usual_peak, 1e-30), 1)
+        exponent = max(math.log(_COVERED_ROWS) / math.log(self.count + 1) - 1, 0)
+        headroom: Array = np.minimum(_LEAST_HEADROOM * overshoot**exponent, _MOST_HEADROOM)
+        return headroom
 
 
 @dataclass

@@ -17,7 +17,7 @@ from onnx_quant_prep.scheme import Backend, Plan
 from onnx_quant_prep.search.stages import Stage
 from onnx_quant_prep.sites import Unit
 
-_TIMING_SECONDS = 0.15
+_TIMING_SECONDS = 0.05
 # Once an option saves this long, those that save under half as much are not worth a trial.
 _DECISIVE_SECONDS = 1e-3
 
@@ -105,8 +105,13 @@ class Ranker:
     def _seconds_saved(self, original: Model, models: list[Model], values: Values) -> list[float]:
         if self.backend.format == "qdq":  # It is meant for a device that is not this CPU.
             return [0.0] * len(models)
-        sessions = [Session(m, threads=self.threads, arena=True) for m in (original, *models)]
-        before, *after = time_runs(sessions, [values], budget=_TIMING_SECONDS)
+        # One session at a time, because each keeps buffers for a whole batch.
+        before, *after = (
+            time_runs([Session(model, threads=self.threads, arena=True)], values, _TIMING_SECONDS)[
+                0
+            ]
+            for model in (original, *models)
+        )
         return [before - each for each in after]
 
     def _noise(

@@ -17,11 +17,6 @@ from onnx_quant_prep.sites import Site
 ALPHAS = (None, 0.3, 0.5, 0.65, 0.8, 0.9, 1.0)
 # Smoothing costs a pass over the input, so it has to remove at least this much noise.
 _WORTHWHILE = 0.8
-# Static grids reach this far past the extremes seen in calibration.
-_HEADROOM = 1.1
-_OUTPUT_HEADROOM = 1.3
-# Few rows understate a channel's peak, so it is taken to be at least this many deviations out.
-_DEVIATIONS = 4.5
 # The bias makes up for rounding where the input's mean has this much power beside its variance.
 _NOTABLE_MEAN = 0.02
 # The weight's noise is estimated on about this many of its values.
@@ -52,16 +47,20 @@ class Smoother:
         if np.square(mean).sum() > seen.variance.sum() * max(_NOTABLE_MEAN, 4 / seen.count):
             scheme.mean = mean
         if mode == "static":
-            low, high = self._range(self._divisor(alpha))
-            top = site.input_ceiling if alpha is None else np.inf
-            scheme.input_range = (low * _HEADROOM, min(high * _HEADROOM, top))
+            low, high = self._range(mode, self._divisor(alpha))
+            # A grid that stops at a Clip's ceiling can do the Clip's work.
+            if scheme.divisor is None:
+                high = min(high, site.input_ceiling)
+            elif high > 0:
+                scheme.divisor = np.minimum(scheme.divisor, np.float32(site.input_ceiling / high))
+            scheme.input_range = low, high
             if site.kind == "conv" and self._backend.format == "integer":
                 scheme.output_reach = _output_reach(site, self._calibration.outputs[site.name])
         return scheme
 
     def _divisor(self, alpha: float | None) -> Array:
         seen, weight = self._input, self._weight_peak
-        peak = np.maximum(seen.peak, np.abs(seen.mean) + _spread(seen)).astype(np.float64)
+        peak = np.maximum(seen.peak, seen.usual_peak).astype(np.float64)
         if alpha is None or not (peak * weight).any():
             return np.ones(len(peak), np.float32)
         # A channel that was quiet in calibration may wake up, and must not be blown up then.
@@ -72,12 +71,13 @@ class Smoother:
         normalized: Array = (divisor / np.median(divisor)).astype(np.float32)
         return normalized
 
-    def _range(self, divisor: Array) -> tuple[float, float]:
-        return float((self._input.low / divisor).min()), float((self._input.high / divisor).max())
+    def _range(self, mode: Mode, divisor: Array) -> tuple[float, float]:
+        factor = (self._input.headroom if mode == "static" else 1) / divisor
+        return float((self._input.low * factor).min()), float((self._input.high * factor).max())
 
     def _input_noise(self, mode: Mode, alpha: float | None) -> float:
         divisor = self._divisor(alpha).astype(np.float64)
-        low, high = self._range(divisor)
+        low, high = self._range(mode, divisor)
         if mode == "per-row":
             width_squared = np.mean(np.abs(self._input.kept / divisor).max(axis=1) ** 2)
             width_squared *= 4 if low < 0 else 1
@@ -124,13 +124,10 @@ def _summarize(site: Site) -> tuple[Array, Array]:
 
 def _output_reach(site: Site, seen: Statistics) -> Array:
     """A channel that the Relu silenced in calibration keeps some room too."""
-    reach = seen.peak if site.rectifier is None else np.maximum(seen.high, seen.peak / 4)
-    likely = (np.abs(seen.mean) if site.rectifier is None else seen.mean) + _spread(seen)
-    reach = np.maximum(reach * _OUTPUT_HEADROOM, likely)
+    if site.rectifier is None:
+        reach = np.maximum(seen.peak * seen.headroom, seen.usual_peak)
+    else:
+        reach = np.maximum(seen.high, seen.peak / 4) * seen.headroom
+        reach = np.maximum(reach, seen.usual_peak - 2 * np.maximum(-seen.mean, 0))
     capped: Array = np.minimum(reach, site.ceiling).astype(np.float32)
     return capped
-
-
-def _spread(seen: Statistics) -> Array:
-    spread: Array = _DEVIATIONS * np.sqrt(seen.variance)
-    return spread

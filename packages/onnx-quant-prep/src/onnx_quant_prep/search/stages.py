@@ -9,6 +9,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx_quant_prep.graph.index import GraphIndex
 from onnx_quant_prep.graph.model import Model
 from onnx_quant_prep.graph.walk import all_nodes, bodies, is_op, reads
+from onnx_quant_prep.memory import return_freed_memory
 from onnx_quant_prep.runtime import Session, Values
 from onnx_quant_prep.sites import Site
 
@@ -42,6 +43,7 @@ class Stage:
         return self.keep(values | (session or self.session).run(values))
 
     def keep(self, values: Values) -> Values:
+        return_freed_memory(sum(getattr(value, "nbytes", 0) for value in values.values()))
         return {name: value for name, value in values.items() if name in self.live}
 
     def with_ranks(self, values: Mapping[str, object]) -> Model:
