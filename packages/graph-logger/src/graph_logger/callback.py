@@ -14,6 +14,7 @@ from graph_logger import trackers
 from graph_logger.errors import GraphLoggerWarning
 from graph_logger.formats.wording import counted
 from graph_logger.graph import Graph
+from graph_logger.interception import NextCall
 from graph_logger.lightning_base import Callback
 from graph_logger.recorder.inventory import Inventory
 from graph_logger.recorder.state import generators_kept
@@ -62,14 +63,16 @@ class GraphLogger(Callback):
         self._strict = strict
         self._name = name
         self._handled: tuple[weakref.ref[Any], weakref.ref[Any]] | None = None
-        self._unwrap: Callable[[], None] | None = None
-        self._unwatch: list[Callable[[], None]] = []
+        self._next_step: NextCall | None = None
+        self._histograms: list[wandb.Histograms] = []
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as for a spawned process, leaves behind what belongs to the present run."""
-        return vars(self) | {"_handled": None, "_unwrap": None, "_unwatch": []}
+        return vars(self) | {"_handled": None, "_next_step": None, "_histograms": []}
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        if self._histograms:
+            self._step_histograms()
         self._before_step(trainer, pl_module, "training_step")
 
     def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
@@ -91,7 +94,7 @@ class GraphLogger(Callback):
                 raise ValueError("it needs a WandbLogger on the Trainer")
             for logger in loggers:
                 every = trainer.log_every_n_steps
-                self._unwatch.append(wandb.watch(logger, pl_module, self._watch, every))
+                self._histograms.append(wandb.Histograms(logger, pl_module, self._watch, every))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._clean_up()
@@ -105,22 +108,21 @@ class GraphLogger(Callback):
     def _before_step(self, trainer: Any, model: Any, step: str) -> None:
         if self._handled and self._handled[0]() is trainer and self._handled[1]() is model:
             return
-        self._clean_up_step()
+        self._cancel_next_step()
+        self._mark_handled(trainer, model)
         self.graph, self.files = None, {}
         if self._example_input is not None:
-            self._handled = (weakref.ref(trainer), weakref.ref(model))
             # Every rank runs the example, since the model may wait for the others in it.
             with self._guard("record example_input, and records the first batch instead"):
                 graph = self._capture_example(trainer, model)
                 self.graph = graph if trainer.is_global_zero else None
-            if self.graph is not None:
-                self._publish(trainer, self.graph)
-                return
-        if trainer.is_global_zero:
+        if self.graph is not None:
+            self._publish(trainer, self.graph)
+        elif trainer.is_global_zero:
             with self._guard("record the model"):
-                self._wrap_step(trainer, model, step)
-        else:
-            self._handled = (weakref.ref(trainer), weakref.ref(model))
+                handler = functools.partial(self._record_step, trainer, model)
+                self._next_step = NextCall(model, step, handler)
+                self._handled = None  # The model may yet skip this batch.
 
     def _capture_example(self, trainer: Any, model: Any) -> Graph:
         example = trainer.precision_plugin.convert_input(self._example_input)
@@ -130,37 +132,31 @@ class GraphLogger(Callback):
                 return capture(model, **example)
             return capture(model, *(example if type(example) is tuple else (example,)))
 
-    def _wrap_step(self, trainer: Any, model: Any, name: str) -> None:
-        """Shadow the step method for one call, which gives exactly its inputs and its result."""
-        step = getattr(model, name)
-        was_shadowed = name in vars(model)  # As `torch.compile` leaves it.
+    def _record_step(
+        self,
+        trainer: Any,
+        model: Any,
+        step: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        self._next_step = None
+        self._mark_handled(trainer, model)
+        watcher = None
+        with self._guard("record the model"):
+            watcher = Watcher(Inventory(model))
+        if watcher is None:
+            return step(*args, **kwargs)
+        result = watcher.watch(step, args, kwargs, signature_of=step, returns_loss=trainer.training)
+        with self._guard("record the model"):
+            self.graph = watcher.graph()
+        # Now, so that the graph is there if DDP's unused-parameter error ends the run.
+        if self.graph is not None:
+            self._publish(trainer, self.graph)
+        return result
 
-        def unwrap() -> None:
-            if was_shadowed:
-                setattr(model, name, step)
-            else:
-                delattr(model, name)
-
-        @functools.wraps(step)
-        def recorded_step(*args: Any, **kwargs: Any) -> Any:
-            self._clean_up_step()
-            self._handled = (weakref.ref(trainer), weakref.ref(model))
-            watcher = None
-            with self._guard("record the model"):
-                watcher = Watcher(Inventory(model))
-            if watcher is None:
-                return step(*args, **kwargs)
-            training = name == "training_step"
-            result = watcher.watch(step, args, kwargs, signature_of=step, returns_loss=training)
-            with self._guard("record the model"):
-                self.graph = watcher.graph()
-            # Now, so that the graph is there if DDP's unused-parameter error ends the run.
-            if self.graph is not None:
-                self._publish(trainer, self.graph)
-            return result
-
-        setattr(model, name, recorded_step)
-        self._unwrap = unwrap
+    def _mark_handled(self, trainer: Any, model: Any) -> None:
+        self._handled = (weakref.ref(trainer), weakref.ref(model))
 
     def _publish(self, trainer: Any, graph: Graph) -> None:
         # A tracker's client may draw random numbers, which training must not notice.
@@ -182,16 +178,25 @@ class GraphLogger(Callback):
             findings = f" ({counted(len(graph.findings), 'finding')})" if graph.findings else ""
             _log.info("Model graph%s: %s", findings, self.files["html"])
 
-    def _clean_up_step(self) -> None:
-        unwrap, self._unwrap = self._unwrap, None
-        if unwrap is not None:
-            unwrap()
+    def _step_histograms(self) -> None:
+        stepped = False
+        with self._guard("log W&B's histograms"):
+            for histograms in self._histograms:
+                histograms.step()
+            stepped = True
+        if not stepped:  # One warning, not one for each step.
+            self._clean_up()
+
+    def _cancel_next_step(self) -> None:
+        if self._next_step is not None:
+            self._next_step.cancel()
+            self._next_step = None
 
     def _clean_up(self, *, raising: bool = False) -> None:
-        self._clean_up_step()
-        while self._unwatch:
+        self._cancel_next_step()
+        while self._histograms:
             with self._guard("turn off W&B's histograms", never_raise=raising):
-                self._unwatch.pop()()
+                self._histograms.pop().close()
 
     @contextmanager
     def _guard(self, task: str, *, never_raise: bool = False) -> Iterator[None]:

@@ -9,7 +9,7 @@ Shape = tuple[int | None, ...]
 """The sizes of a tensor. A size is None where it is ragged or symbolic."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, frozen=True)
 class Output:
     """A tensor that a node gives."""
 
@@ -124,7 +124,7 @@ class Parameter:
     @property
     def count(self) -> int:
         """The number of elements."""
-        return math.prod(size or 0 for size in self.shape)
+        return 0 if None in self.shape else math.prod(self.shape)  # type: ignore[arg-type]
 
 
 @dataclass(slots=True)

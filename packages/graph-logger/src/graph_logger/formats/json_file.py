@@ -17,7 +17,13 @@ VERSION = 1
 MAX_BYTES = 1 << 30
 MAX_NESTING = 500
 _MAX_NUMBER = 1 << 128
-_NOUNS = {int: "a whole number from 0 up", str: "a string", bool: "true or false"}
+_NOUNS: dict[type, str] = {
+    int: "a whole number from 0 up",
+    str: "a string",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
 
 
 def to_json(graph: Graph) -> str:
@@ -90,7 +96,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
 
     def read(value: Any) -> Any:
         if type(value) is not kind or (kind is int and not 0 <= value < _MAX_NUMBER):
-            raise _mismatch(value, _NOUNS[kind])
+            raise _mismatch(value, kind)
         return value
 
     return read
@@ -99,7 +105,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
 def _list_reader(read_item: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def read(value: Any) -> tuple[Any, ...]:
         if type(value) is not list:
-            raise _mismatch(value, "a list")
+            raise _mismatch(value, list)
         items: list[Any] = []
         try:
             for item in value:
@@ -112,14 +118,15 @@ def _list_reader(read_item: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _record_reader(kind: Any) -> Callable[[Any], Any]:
+    hints = typing.get_type_hints(kind)
     fields = [
-        (field.name, _reader(field.type), field.default is dataclasses.MISSING)
+        (field.name, _reader(hints[field.name]), field.default is dataclasses.MISSING)
         for field in dataclasses.fields(kind)
     ]
 
     def read(value: Any) -> Any:
         if type(value) is not dict:
-            raise _mismatch(value, "an object")
+            raise _mismatch(value, dict)
         found = {}
         for name, read_field, required in fields:
             try:
@@ -134,9 +141,9 @@ def _record_reader(kind: Any) -> Callable[[Any], Any]:
     return read
 
 
-def _mismatch(value: Any, expected: str) -> _Damage:
-    shown = {list: "a list", dict: "an object"}.get(type(value)) or json.dumps(value)[:40]
-    return _Damage(f"is {shown}, but must be {expected}")
+def _mismatch(value: Any, expected: type) -> _Damage:
+    shown = _NOUNS[type(value)] if isinstance(value, list | dict) else json.dumps(value)[:40]
+    return _Damage(f"is {shown}, but must be {_NOUNS[expected]}")
 
 
 def _check_references(graph: Graph) -> None:

@@ -17,7 +17,7 @@ def opened_to_depth(root: Box, depth: int) -> set[Box]:
 
 
 def opened_at_top(root: Box) -> set[Box]:
-    """The top level, and through any wrapper that holds most of the model."""
+    """The top level, and through any wrapper around most of the model or around one repeat."""
     opened, box, shown = {root}, root, len(root.children)
     while box.children:
         box = max(box.children, key=lambda child: len(child.nodes))
@@ -27,7 +27,8 @@ def opened_at_top(root: Box) -> set[Box]:
         if shown > _OVERVIEW_BOXES and len(opened) > 1:
             break
         opened.add(box)
-    return opened
+    shown_boxes = [child for outer in opened for child in outer.children]
+    return opened | {box for box in shown_boxes if [c.kind for c in box.children] == ["repeat"]}
 
 
 def opened_within(root: Box, budget: int, *, repeats_too: bool = False) -> set[Box]:

@@ -3,6 +3,7 @@
 import re
 from functools import cache
 from importlib import metadata, resources
+from pathlib import Path
 
 # Each colour as (light, dark).
 PALETTE = {
@@ -40,7 +41,7 @@ def drawing_script() -> str:
     # Found by path, since the `xstatic` namespace cannot be imported from every kind of install.
     package = metadata.distribution("XStatic-Dagre")
     full, small = (
-        package.locate_file(f"xstatic/pkg/dagre/data/{name}").read_text(encoding="utf-8")
+        Path(str(package.locate_file(f"xstatic/pkg/dagre/data/{name}"))).read_text(encoding="utf-8")
         for name in ("dagre.js", "dagre.min.js")
     )
     comments = re.findall(r"/\*.*?\*/", full, flags=re.DOTALL)

@@ -1,6 +1,6 @@
 """A still picture, drawn by the viewer's own code in an embedded JavaScript engine."""
 
-from graph_logger.formats.opening import opened_to_depth, opened_within
+from graph_logger.formats.opening import opened_at_top, opened_to_depth, opened_within
 from graph_logger.formats.outline import Box, outline
 from graph_logger.formats.resources import asset, drawing_script, themed
 from graph_logger.formats.scene import Scene
@@ -16,8 +16,13 @@ def to_svg(graph: Graph, depth: int | None = None) -> str:
     import dukpy  # type: ignore[import-untyped]
 
     root = outline(graph)
-    opened = opened_within(root, _MAIN_BOXES) if depth is None else opened_to_depth(root, depth)
-    repeats = _repeats_to_show(root, opened) if depth is None else []
+    if depth is not None:
+        opened, repeats = opened_to_depth(root, depth), []
+    else:
+        opened = opened_at_top(root)
+        if not _repeats_to_show(root, opened):
+            opened = opened_within(root, _MAIN_BOXES)
+        repeats = _repeats_to_show(root, opened)
     scene = Scene(graph, root)
     insets = []
     for repeat in repeats:

@@ -106,6 +106,10 @@ def _outputs(graph: Graph) -> dict[str, str]:
         if source.outputs and source.call != target.call:
             for index in around[source.call] - around[target.call]:
                 last[index] = max(last.get(index, (-1, 0)), (edge.source, -edge.output))
+    for node in reversed(graph.nodes):  # Calls whose result nothing read.
+        if node.kind == "op" and node.outputs:
+            for index in around[node.call]:
+                last.setdefault(index, (node.id, 0))
     return {
         graph.calls[index].module: wording.shape_text(graph.nodes[node].shapes[-output])
         for index, (node, output) in sorted(last.items(), reverse=True)

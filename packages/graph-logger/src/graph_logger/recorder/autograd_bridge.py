@@ -17,10 +17,11 @@ from graph_logger.recorder.steps import Link, Step
 class AutogradBridge:
     """Maps autograd's nodes to steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: list[Step]) -> None:
+        self._steps = steps
         self._first = internals.next_sequence_number()
-        self.spans: list[tuple[int, int, int]] = []
-        """The first number, the number after the last, and the step, for each op."""
+        self._spans: list[tuple[int, int, int]] = []
+        self._indexed = 0
         self._single: dict[tuple[int, int], tuple[Link, ...]] = {}
 
     def remember(self, tensor: Tensor, links: tuple[Link, ...]) -> None:
@@ -35,7 +36,7 @@ class AutogradBridge:
         number = internals.sequence_number(tensor.grad_fn)
         return number >= self._first and self._step_at(number) is None
 
-    def sources(self, tensor: Tensor, steps: list[Step]) -> tuple[list[Link], list[Tensor]]:
+    def sources(self, tensor: Tensor) -> tuple[list[Link], list[Tensor]]:
         """The nearest steps and the leaf tensors behind the tensor in the autograd graph."""
         links: list[Link] = []
         leaves: list[Tensor] = []
@@ -54,13 +55,18 @@ class AutogradBridge:
             if (number, output) in self._single:
                 links += self._single[number, output]
             elif step is not None:
-                links.append((step, min(output, len(steps[step].outputs) - 1), "data"))
+                links.append((step, min(output, len(self._steps[step].outputs) - 1), "data"))
             elif number >= self._first:
                 pending += reversed(node.next_functions)
         return links, leaves
 
     def _step_at(self, number: int) -> int | None:
-        position = bisect_right(self.spans, number, key=lambda span: span[0]) - 1
-        if position >= 0 and number < self.spans[position][1]:
-            return self.spans[position][2]
+        for index in range(self._indexed, len(self._steps)):
+            first, last = self._steps[index].autograd_span
+            if last > first and self._steps[index].outputs:
+                self._spans.append((first, last, index))
+        self._indexed = len(self._steps)
+        position = bisect_right(self._spans, number, key=lambda span: span[0]) - 1
+        if position >= 0 and number < self._spans[position][1]:
+            return self._spans[position][2]
         return None

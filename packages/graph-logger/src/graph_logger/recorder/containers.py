@@ -20,26 +20,26 @@ def tensors_in(value: object, name: str, *, objects: bool = True) -> list[tuple[
     """The tensors in containers, dataclasses and, if `objects`, any object's attributes."""
     found: list[tuple[str, Tensor]] = []
     seen: dict[int, object] = {}
-
-    def visit(value: object, name: str, depth: int, objects_left: int) -> None:
+    pending = [(value, name, 0, MAX_OBJECT_DEPTH if objects else 0)]
+    while pending:
+        value, name, depth, objects_left = pending.pop()
         if isinstance(value, Tensor):
             found.append((name, value))
-        elif id(value) not in seen and depth < MAX_DEPTH:
+        elif not isinstance(value, _LEAVES) and id(value) not in seen and depth < MAX_DEPTH:
             seen[id(value)] = value
             parts = _items(value)
             if parts is None and objects_left:
                 parts, objects_left = _attributes(value), objects_left - 1
-            for key, part in parts or ():
-                if not isinstance(part, _LEAVES):
-                    is_name = isinstance(key, str) and key.isidentifier()
-                    inner = f"{name}.{key}" if is_name else f"{name}[{key!r}]"
-                    visit(part, inner, depth + 1, objects_left)
-
-    if not isinstance(value, _LEAVES):
-        visit(value, name, 0, MAX_OBJECT_DEPTH if objects else 0)
-    # `visit` refers to itself, and that cycle would hold the tensors until the collector ran.
-    del visit
+            pending += [
+                (part, _extended(name, key), depth + 1, objects_left)
+                for key, part in reversed(list(parts or ()))
+                if not isinstance(part, _LEAVES)
+            ]
     return found
+
+
+def _extended(name: str, key: object) -> str:
+    return f"{name}.{key}" if isinstance(key, str) and key.isidentifier() else f"{name}[{key!r}]"
 
 
 def _items(value: object) -> Iterator[tuple[object, object]] | None:
@@ -77,4 +77,4 @@ def named_arguments(
 def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     code = getattr(inspect.unwrap(function), "__code__", None)
     names: tuple[str, ...] = code.co_varnames[: code.co_argcount] if code else ()
-    return names[1:] if names[:1] == ("self",) else names
+    return names[1:] if inspect.ismethod(function) else names

@@ -4,13 +4,14 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
-next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 """The number that autograd will give to the next node it makes on this thread."""
 
 unobserved = torch._C.DisableTorchFunction
@@ -76,9 +77,10 @@ def describe_operator(func: object) -> tuple[str, tuple[tuple[int, str], ...]] |
     return name, tuple(sorted(set.intersection(*written)))
 
 
-def members(module: nn.Module) -> tuple[Any, Any, Any]:
-    """The live tables of a module's own children, parameters and buffers."""
-    return module._modules, module._parameters, module._buffers
+members: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter(
+    "_modules", "_parameters", "_buffers"
+)
+"""The live tables of a module's own children, parameters and buffers."""
 
 
 def without_compile_wrapper(module: nn.Module) -> nn.Module:
@@ -110,10 +112,15 @@ def hooks_on_all_modules(enter: Callable[..., None], leave: Callable[..., None])
             module_hooks._global_forward_hooks_with_kwargs.pop(hook.id, None)
 
 
+def compiler_is_loaded() -> bool:
+    """Whether `torch.compile` has been imported, which takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
 @contextmanager
 def compilation_paused() -> Iterator[None]:
     """Run compiled code eagerly, so that its ops show and its compiled forms stay valid."""
-    if "torch._dynamo" not in sys.modules:  # Nothing is compiled, and the import takes seconds.
+    if not compiler_is_loaded():
         yield
         return
     # `catch_warnings` would also undo the filters that the model sets meanwhile.
@@ -136,17 +143,22 @@ def fast_paths_kept(mode: object) -> Iterator[None]:
     """
     original = torch.overrides.has_torch_function
 
-    def has_torch_function(arguments: Any) -> bool:
+    def has_torch_function(args: Any) -> bool:
         if torch.overrides._get_current_function_mode() is not mode:
-            return original(arguments)
+            return original(args)
         with torch.overrides._pop_mode_temporarily():
-            return torch.overrides.has_torch_function(arguments)
+            return torch.overrides.has_torch_function(args)
 
     torch.overrides.has_torch_function = has_torch_function
     try:
         yield
     finally:
         torch.overrides.has_torch_function = original
+
+
+def join_mode_stack(mode: object) -> None:
+    """Turn `mode` on for this thread."""
+    torch.overrides._push_mode(mode)
 
 
 def leave_mode_stack(mode: object) -> None:

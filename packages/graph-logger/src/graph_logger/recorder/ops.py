@@ -46,6 +46,9 @@ _SHAPE_OF_FIRST = _names("""
 """)
 _SHAPE_OF_SECOND = _names("type_as to view_as expand_as reshape_as resize_as_")
 
+WRITE_KEYWORDS = _names("out inplace max_norm")
+"""The keywords that can make any op write in place."""
+
 
 @dataclass(slots=True, frozen=True)
 class Op:

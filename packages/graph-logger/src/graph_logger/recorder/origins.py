@@ -22,7 +22,7 @@ class Origins:
         self._inventory = inventory
         self._flow = flow
         self._scans_left = _MAX_FRUITLESS_SCANS
-        self.bridge = AutogradBridge()
+        self.bridge = AutogradBridge(flow.steps)
         self.exports = Exports()
 
     def explain(self, tensor: Tensor, reader: Step, module: str, *, may_be_input: bool) -> Value:
@@ -88,14 +88,15 @@ class Origins:
         lost = self.exports.claim(again=borrowed) if borrowed or not is_input else []
         kind = "input" if is_input and not lost else "untracked"
         step = self._beside(reader, kind, kind)
-        step.name = "tensor" if kind == "input" else ""
+        if kind == "input":
+            step.name, step.call = "tensor", None
         step.links += lost
         return self._add(step, tensor)
 
     def _add_autograd_sources(
         self, step: Step, tensor: Tensor, module: str, wanted: Callable[[int | str], bool]
     ) -> None:
-        links, leaves = self.bridge.sources(tensor, self._flow.steps)
+        links, leaves = self.bridge.sources(tensor)
         for leaf in leaves:
             value = self._flow.known(leaf) or self.explain(leaf, step, module, may_be_input=False)
             links += value[1]
@@ -110,8 +111,8 @@ class Origins:
 
     @staticmethod
     def _beside(reader: Step, kind: str, op: str) -> Step:
-        step = Step(kind, op, reader.call)
-        step.site, step.chore = reader.site, reader.chore
+        step = Step(kind, op, reader.call, reader.site)
+        step.chore = reader.chore
         return step
 
 

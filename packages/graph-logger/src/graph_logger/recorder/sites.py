@@ -22,7 +22,15 @@ _TORCH_ROLES = (
     (("optim/", "nn/init.py", "nn/parameter.py", "nn/utils/clip_grad.py", "amp/grad_"), IGNORED),
     (("utils/checkpoint.py", "random.py", "nn/parallel/"), CHORE),
 )
-_CHORE_PACKAGES = {"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
+_CHORE_PACKAGES = {
+    "lightning",
+    "lightning_fabric",
+    "lightning_utilities",
+    "pytorch_lightning",
+    "torchmetrics",
+    "wandb",
+}
+_STANDARD_LIBRARY = Path(linecache.__file__).parent
 
 _roles: dict[str, int] = {}
 
@@ -38,7 +46,8 @@ def _role(filename: str) -> int:
         home = getattr(sys.modules.get(package), "__file__", None)
         if home and path.is_relative_to(Path(home).parent) and "demos" not in path.parts:
             return CHORE
-    return USER
+    # Such as `copy` and `contextlib`, which only pass calls on.
+    return TORCH if path.parent == _STANDARD_LIBRARY else USER
 
 
 def locate(innermost: FrameType) -> tuple[Site, int]:

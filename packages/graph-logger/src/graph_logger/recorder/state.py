@@ -25,6 +25,7 @@ class Snapshot:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         self._tables: list[tuple[Any, dict[str, Any]]] = []
+        self._empty_tables: list[dict[str, Any]] = []
         self._guarded: list[Tensor] = []
         self._by_storage: dict[int | None, list[Tensor]] | None = None
         self._undo: list[Callable[[], object]] = []
@@ -39,7 +40,11 @@ class Snapshot:
             children, parameters, buffers = internals.members(module)
             self._tables.append((vars(module), vars(module).copy()))
             if type(children) is dict:
-                self._tables += [(table, table.copy()) for table in (children, parameters, buffers)]
+                for table in (children, parameters, buffers):
+                    if table:
+                        self._tables.append((table, table.copy()))
+                    else:
+                        self._empty_tables.append(table)
             else:  # A scripted module's tables wrap its C++ object.
                 self._tables.append((buffers, dict(buffers.items())))
             self._guarded += (
@@ -71,6 +76,8 @@ class Snapshot:
                 self._undo.append(partial(_put_back, held, held.data, held.detach().clone()))
 
     def __exit__(self, *exception: object) -> None:
+        for table in filter(None, self._empty_tables):
+            table.clear()
         for table, saved in self._tables:
             if type(table) is dict:
                 table.update(saved)

@@ -23,9 +23,10 @@ class Step:
     """A node in the making. The class attributes are the defaults, so few need setting."""
 
     name = ""
-    site: Site | None = None
     parameters: tuple[str, ...] = ()
     keywords: dict[str, Any] | None = None
+    # The numbers that autograd gave to its nodes during the op, the second excluded.
+    autograd_span = (0, 0)
     detached = False
     chore = False
     # Inside a custom autograd function, whose own `backward` decides where gradients go.
@@ -35,10 +36,11 @@ class Step:
     # An `nn.Parameter` that is not among the model's parameters.
     unregistered = False
 
-    def __init__(self, kind: str, op: str, call: int | None) -> None:
+    def __init__(self, kind: str, op: str, call: int | None, site: Site | None = None) -> None:
         self.kind = kind
         self.op = op
         self.call = call
+        self.site = site
         self.links: list[Link] = []
         self.input_shapes: list[tuple[Any, ...]] = []
         self.arguments: list[Any] = []

@@ -6,6 +6,7 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from graph_logger.recorder import internals, sites
 from graph_logger.recorder.flow import Flow
@@ -33,13 +34,17 @@ class Tracer:
         self.grad_expected = torch.is_grad_enabled()
         self.strangers_are_inputs = False
         self._from_functions: set[int] = set()
+        self._floats = self.origins.exports.floats
+        for name, parameter in inventory.parameters.items():
+            if not is_lazy(parameter):
+                self.flow.values[id(parameter)] = (ref(parameter), (), parameter.shape, -1, name)
 
     @property
     def module(self) -> str:
         """The path of the innermost running module."""
         return "" if self.call is None else self.calls[self.call][0]
 
-    def read(self, tensor: Tensor, step: Step, *, shape_only: bool = False) -> None:
+    def read(self, tensor: Tensor, step: Step, shape_only: bool = False) -> None:
         """Make the tensor an input of the step."""
         flow = self.flow
         value = flow.values.get(id(tensor))
@@ -59,15 +64,14 @@ class Tracer:
             step.parameters += (value[4],)
 
     def _first_value(self, tensor: Tensor, step: Step) -> Value:
-        may_be_input = self.strangers_are_inputs and self.call is None
-        return self.origins.explain(tensor, step, self.module, may_be_input=may_be_input)
+        is_input = self.strangers_are_inputs
+        return self.origins.explain(tensor, step, self.module, may_be_input=is_input)
 
     def begin(
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], site: sites.Site, chore: bool
     ) -> Step:
         """Read an op's arguments, before it runs and perhaps changes them."""
-        step = Step("op", op.name, self.call)
-        step.site = site
+        step = Step("op", op.name, self.call, site)
         if chore:
             step.chore = True
         if not torch.is_grad_enabled():
@@ -76,15 +80,15 @@ class Tracer:
             elif self.grad_expected:
                 step.detached = True
         for argument in args:
-            if isinstance(argument, Tensor):
-                self.read(argument, step, shape_only=len(step.input_shapes) == op.shape_only)
-            elif type(argument) in _PLAIN:
+            if type(argument) in _PLAIN:
                 step.arguments.append(argument)
+            elif isinstance(argument, Tensor):
+                self.read(argument, step, len(step.input_shapes) == op.shape_only)
             else:
                 step.arguments.append(self._read_nested(argument, step))
         if kwargs:
             self._read_keywords(kwargs, step)
-        if self.origins.exports.floats:
+        if self._floats:
             plain = [*step.arguments, *(step.keywords or {}).values()]
             step.links += self.origins.exports.links_for(plain)
         return step
@@ -106,55 +110,56 @@ class Tracer:
 
     def _read_nested(self, argument: Any, step: Step) -> Any:
         """Read the tensors in an argument, and return it with `Tensor` in their place."""
-        if type(argument) in _PLAIN:
-            return argument
+        if isinstance(argument, slice):
+            ends = (argument.start, argument.stop, argument.step)
+            if _PLAIN.issuperset(map(type, ends)):
+                return argument
+            return slice(*self._read_nested(ends, step))
+        if isinstance(argument, (list, tuple)):
+            return [p if type(p) in _PLAIN else self._read_nested(p, step) for p in argument]
         if isinstance(argument, Tensor):
             self.read(argument, step)
             return Tensor
-        if isinstance(argument, list | tuple):
-            return [
-                part if type(part) in _PLAIN else self._read_nested(part, step) for part in argument
-            ]
-        if isinstance(argument, slice):
-            return slice(*self._read_nested((argument.start, argument.stop, argument.step), step))
         if hasattr(argument, "__array_interface__"):
             step.links += self.origins.exports.claim(again=True)
         return type(argument)
 
-    def finish(self, step: Step, result: Any, args: tuple[Any, ...]) -> bool:
+    def finish(self, step: Step, result: Any) -> None:
         """Add the step of an op that wrote to none of its arguments, unless it made nothing."""
         if not isinstance(result, Tensor):
-            made = [t for t in _tensors(result) if not any(t is given for given in _tensors(args))]
-            return bool(made) and self.add(step, made)
+            made = [tensor for tensor in _tensors(result) if self.flow.known(tensor) is None]
+            if made:
+                self.add(step, made)
+            return
         values = self.flow.values
         previous = values.get(id(result))
         if previous is not None and previous[0]() is result:
             # The op handed back an argument, as `contiguous` or an idle `dropout` does. Later
             # readers could mean either of the two, so leaving it out is what keeps edges right.
-            return False
+            return
         if step.shielded or internals.transform_level() is not None:
-            return self.add(step, [result])
+            self.add(step, [result])
+            return
         steps = self.flow.steps
         index = len(steps)
         shape = shape_of(result)
         steps.append(step)
         step.outputs.append((shape, result.dtype))
         values[id(result)] = (ref(result), ((index, 0, "data"),), shape, index, None)
-        return True
 
-    def finish_special(
-        self, step: Step, op: Op, result: Any, args: tuple[Any, ...], written: list[Tensor]
-    ) -> bool:
+    def finish_special(self, step: Step, op: Op, result: Any, written: list[Tensor]) -> None:
         """Add the step of an op that writes in place, detaches, or crosses to or from Python."""
         if (op.detaches or op.export) and not step.shielded:
             step.detached = True
         if op.export:
             self.origins.exports.add(len(self.flow.steps), op.export, result)
-            return self.add(step, [])
+            self.add(step, [])
+            return
         if op.imports and any(type(argument) is list and argument for argument in step.arguments):
             step.links += self.origins.exports.claim(again=False)
         if not written:
-            return self.finish(step, result, args)
+            self.finish(step, result)
+            return
 
         index = len(self.flow.steps)
         before = [self.flow.known(tensor) for tensor in written]
@@ -167,9 +172,8 @@ class Tracer:
                 # Autograd does not see this write, so gradients still take the earlier route.
                 links = (*old[1][: 1 if old[4] is None else 0], (index, output, "data"))
                 self.flow.bind(tensor, links, index, old[4])
-        return True
 
-    def add(self, step: Step, outputs: Iterable[Tensor]) -> bool:
+    def add(self, step: Step, outputs: Iterable[Tensor]) -> None:
         """Add a step that gives these tensors."""
         index = len(self.flow.steps)
         self.flow.steps.append(step)
@@ -183,11 +187,17 @@ class Tracer:
             inner = internals.unwrapped(tensor) if in_transform else None
             if inner is not None:
                 self.flow.bind(inner, links, index)
-        return True
 
     def add_input(self, name: str, tensor: Tensor) -> None:
-        """Add an input node, unless the tensor's origin is known."""
-        if self.flow.known(tensor) is None and self.inventory.parameter_name(tensor) is None:
+        """Add an input node, unless the tensor was computed from something in the graph."""
+        value = self.flow.known(tensor)
+        if value is not None and len(value[1]) == 1:
+            source = self.flow.steps[value[1][0][0]]
+            is_fresh = source.kind == "op" and not source.input_shapes and source.call is None
+            if is_fresh and not source.links:  # Such as `model(torch.randn(...))`.
+                source.kind = source.op = "input"
+                source.name, source.detached = name, False
+        elif value is None and self.inventory.parameter_name(tensor) is None:
             step = Step("input", "input", None)
             step.name = name
             self.origins.bridge.remember(tensor, self.flow.add_source(step, tensor)[1])

@@ -16,10 +16,12 @@ from torch.overrides import TorchFunctionMode
 
 from graph_logger.errors import RecordingError
 from graph_logger.graph import Graph
-from graph_logger.recorder import internals, ops, sites
+from graph_logger.recorder import internals, ops
 from graph_logger.recorder.build import build_graph
 from graph_logger.recorder.containers import named_arguments, tensors_in
+from graph_logger.recorder.internals import next_sequence_number
 from graph_logger.recorder.inventory import Inventory
+from graph_logger.recorder.sites import CHORE, IGNORED, locate
 from graph_logger.recorder.tracer import Tracer
 
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -48,8 +50,12 @@ class Watcher(TorchFunctionMode):
         self._open_ended = False
         self._root_depth = 0
         self._in_op = False
-        self._in_optimizer = False
+        self._stepping = False
         self._script_start = 0
+        # Compilation can be paused only once its module is loaded, which the pass itself may do.
+        self._may_compile = not internals.compiler_is_loaded()
+        self._types = {type(module) for module in inventory.modules.values()}
+        self._scripted = {kind for kind in self._types if issubclass(kind, torch.jit.ScriptModule)}
 
     def watch(
         self,
@@ -82,11 +88,9 @@ class Watcher(TorchFunctionMode):
         enter, root = self._cleanup.enter_context, self._inventory.root
         enter(internals.compilation_paused())
         enter(internals.hooks_on_all_modules(self._enter_module, self._leave_module))
-        enter(register_optimizer_step_pre_hook(lambda *_: setattr(self, "_in_optimizer", True)))
-        enter(register_optimizer_step_post_hook(lambda *_: setattr(self, "_in_optimizer", False)))
-        if any(
-            isinstance(m, internals.FAST_PATH_MODULES) for m in self._inventory.modules.values()
-        ):
+        enter(register_optimizer_step_pre_hook(lambda *_: setattr(self, "_stepping", True)))
+        enter(register_optimizer_step_post_hook(lambda *_: setattr(self, "_stepping", False)))
+        if any(issubclass(kind, internals.FAST_PATH_MODULES) for kind in self._types):
             enter(internals.fast_paths_kept(self))
         # Only a hook on the module itself gets keyword arguments before the call. One of these
         # types rejects such a hook, and the other gives up its fused kernel for it.
@@ -94,7 +98,7 @@ class Watcher(TorchFunctionMode):
             root, torch.jit.ScriptModule | nn.TransformerEncoderLayer
         ):
             enter(root.register_forward_pre_hook(_RootHook(self), prepend=True, with_kwargs=True))
-        self.__enter__()
+        internals.join_mode_stack(self)
         self._cleanup.callback(internals.leave_mode_stack, self)
 
     def stop(self) -> None:
@@ -122,49 +126,46 @@ class Watcher(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        # This runs for every op, so the plain case takes as few Python calls as it can.
         if kwargs is None:
             kwargs = _NO_KEYWORDS
-        step = None
+        step = written = None
         try:
             op = _described.get(func) or _describe(func)
-            if not op.query and not torch.compiler.is_compiling():
-                written = ops.written_tensors(op, args, kwargs) if op.writes or kwargs else None
-                if written and self._before_write is not None:
-                    self._before_write(written)
-                site, role = sites.locate(sys._getframe(1))
-                # An optimizer's closure turns gradients back on, and its own arithmetic does not.
-                stepping = self._in_optimizer and not torch.is_grad_enabled()
+            if not (op.query or (self._may_compile and torch.compiler.is_compiling())):
+                if op.writes or (kwargs and not ops.WRITE_KEYWORDS.isdisjoint(kwargs)):
+                    written = ops.written_tensors(op, args, kwargs)
+                    if written and self._before_write is not None:
+                        self._before_write(written)
+                site, role = locate(sys._getframe(1))
                 if op.backward:
                     self._add_losses(args[0])
-                elif (
-                    role != sites.IGNORED
-                    and self._error is None
-                    and not (stepping and self._tracer.call is None)
-                ):
-                    step = self._tracer.begin(op, args, kwargs, site, role == sites.CHORE)
-                    first = internals.next_sequence_number()
+                elif not (role == IGNORED or self._error or (self._stepping and self._is_update())):
+                    step = self._tracer.begin(op, args, kwargs, site, role == CHORE)
+                    first = next_sequence_number()
         except Exception as error:
             self._error = self._error or error
 
         self._in_op = True
         try:
-            result = func(*args, **kwargs)
+            result = func(*args, **kwargs) if kwargs else func(*args)
         finally:
             self._in_op = False
 
         if step is not None:
-            tracer = self._tracer
             try:
                 if written or op.special:
-                    added = tracer.finish_special(step, op, result, args, written or [])
+                    self._tracer.finish_special(step, op, result, written or [])
                 else:
-                    added = tracer.finish(step, result, args)
-                last = internals.next_sequence_number()
-                if added and last > first:
-                    tracer.origins.bridge.spans.append((first, last, len(tracer.flow.steps) - 1))
+                    self._tracer.finish(step, result)
+                step.autograd_span = (first, next_sequence_number())
             except Exception as error:
                 self._error = error
         return result
+
+    def _is_update(self) -> bool:
+        """Within an optimizer's step: whether this is its own arithmetic, and not the closure."""
+        return not torch.is_grad_enabled() and self._tracer.call is None
 
     def _safely(self, note: Callable[..., object], *args: Any) -> None:
         if self._error is None:
@@ -174,13 +175,10 @@ class Watcher(TorchFunctionMode):
             except Exception as error:
                 self._error = error
 
-    def _is_elsewhere(self) -> bool:
-        """Module hooks also fire on other threads, and when a backward pass recomputes."""
-        return self._in_op or get_ident() != self._thread
-
     def _enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         name = self._inventory.module_names.get(id(module))
-        if name is None or self._is_elsewhere():
+        # Module hooks also fire on other threads, and when a backward pass recomputes.
+        if name is None or self._in_op or get_ident() != self._thread:
             return
         tracer = self._tracer
         if name:
@@ -191,21 +189,22 @@ class Watcher(TorchFunctionMode):
             if self._open_ended and self._root_depth == 1:
                 tracer.grad_expected = torch.is_grad_enabled()
                 self._safely(self._add_inputs, module.forward, args, {})
-        if isinstance(module, torch.jit.ScriptModule):
-            self._script_start = internals.next_sequence_number()
+        if type(module) in self._scripted:
+            self._script_start = next_sequence_number()
 
     def enter_root(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
         """Take the keyword arguments of a call of the model as inputs."""
-        if module is self._inventory.root and self._root_depth == 1 and not self._is_elsewhere():
+        here = not self._in_op and get_ident() == self._thread
+        if here and module is self._inventory.root and self._root_depth == 1:
             self._safely(self._add_inputs, module.forward, (), kwargs)
             self._tracer.strangers_are_inputs = False
 
     def _leave_module(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
         name = self._inventory.module_names.get(id(module))
-        if name is None or self._is_elsewhere():
+        if name is None or self._in_op or get_ident() != self._thread:
             return
         returned = len(rest) == 2  # After an exception, PyTorch leaves out the keywords.
-        if returned and isinstance(module, torch.jit.ScriptModule):
+        if returned and type(module) in self._scripted:
             self._safely(self._add_script, module, (args, rest[0]), rest[1], sys._getframe(1))
         tracer = self._tracer
         if not name:
@@ -214,7 +213,7 @@ class Watcher(TorchFunctionMode):
                 tracer.strangers_are_inputs = self._open_ended
                 if returned and self._open_ended:
                     self._safely(self._add_result, rest[1], False)
-        elif tracer.call is not None and tracer.module == name:
+        elif tracer.call is not None and tracer.calls[tracer.call][0] == name:
             tracer.call = tracer.calls[tracer.call][1]
 
     def _add_script(self, module: nn.Module, arguments: Any, result: Any, frame: Any) -> None:
@@ -222,10 +221,9 @@ class Watcher(TorchFunctionMode):
         tracer = self._tracer
         held = [*module.parameters(), *module.buffers()]
         given = [tensor for _, tensor in tensors_in(arguments, "")]
-        step = tracer.begin(ops.Op("script"), (*given, *held), {}, sites.locate(frame)[0], False)
+        step = tracer.begin(ops.Op("script"), (*given, *held), {}, locate(frame)[0], False)
         tracer.add(step, [tensor for _, tensor in tensors_in(result, "")])
-        span = (self._script_start, internals.next_sequence_number(), len(tracer.flow.steps) - 1)
-        tracer.origins.bridge.spans.append(span)
+        step.autograd_span = (self._script_start, next_sequence_number())
 
     def _add_inputs(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for name, tensor in named_arguments(function, args, kwargs):

@@ -1,8 +1,10 @@
 """Weights & Biases: the viewer in the run's summary, the JSON as an artifact, and histograms."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
+
+from torch import nn
 
 from graph_logger.trackers.bundle import Bundle
 
@@ -19,12 +21,32 @@ def log(logger: Any, bundle: Bundle) -> None:
     run.log_artifact(artifact)
 
 
-def watch(logger: Any, model: Any, what: str, every: int) -> Callable[[], None]:
-    """Turn on W&B's histograms, and return the function that turns them off."""
-    run = logger.experiment
-    run.watch(model, log=what, log_freq=max(every, 1), log_graph=False)
+class Histograms:
+    """W&B's histograms of a model, from now until `close`."""
 
-    def unwatch() -> None:
-        run.unwatch(model)
+    def __init__(self, logger: Any, model: nn.Module, what: str, every: int) -> None:
+        self._run = logger.experiment
+        self._stand_in = _StandIn(model)
+        self._run.watch(self._stand_in, log=what, log_freq=max(every, 1), idx=0, log_graph=False)
 
-    return unwatch
+    def step(self) -> None:
+        """Count a training step, at which W&B may log the parameters."""
+        self._stand_in()
+
+    def close(self) -> None:
+        """Remove W&B's hooks."""
+        self._run.unwatch(self._stand_in)
+
+
+class _StandIn(nn.Module):
+    """W&B logs parameters when the watched module is called, and a LightningModule need not be."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._named_parameters = model.named_parameters
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return self._named_parameters(*args, **kwargs)
+
+    def forward(self) -> None:
+        """Give W&B's hook its turn."""

@@ -75,7 +75,7 @@ class Layouts {
 
     const placed = this.place([...items.entries()], kept);
     const framed = id !== this.levels.root;
-    const heading = framed ? titleWidth(boxes[id]) + textWidth(subtitle(boxes[id]), 10.5) + 62 : 0;
+    const heading = framed ? titleWidth(boxes[id]) + textWidth(subtitle(boxes[id]), 10.5) + 66 : 0;
     const width = Math.max(placed.width + 2 * PADDING, heading);
     const top = framed ? HEADER : PADDING;
     const [dx, dy] = [(width - placed.width) / 2, top];

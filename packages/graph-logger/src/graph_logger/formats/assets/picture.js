@@ -23,11 +23,11 @@ class Picture {
     this.interactive = interactive;
   }
 
-  // What is inside an open box. Wires go over open boxes, since they run on to the ports inside.
+  // What is inside an open box.
   contents(layout) {
     return [
-      ...layout.items.map((item) => this.item(item)),
       ...layout.wires.map((wire) => this.wire(wire, layout)),
+      ...layout.items.map((item) => this.item(item)),
     ].join("");
   }
 
@@ -84,12 +84,17 @@ class Picture {
     ].join("");
   }
 
-  frame({ width, height }, box) {
+  frame({ width, height, ports }, box) {
+    // Wires from outside end at the border. These lead on to the ports, behind the title.
+    const leads = [...ports.values()].map(({ port, x, y }) => {
+      return `M${rounded(x)} ${rounded(y)}V${port.startsWith("in") ? 0 : rounded(height)}`;
+    });
     return [
       tag("rect", { width, height, rx: 10 }),
+      leads.length ? tag("path", { class: "gl-line", d: leads.join("") }) : "",
       this.interactive ? tag("path", { class: "gl-header", d: `M0 0H${width}V${HEADER}H0Z` }) : "",
       this.title(box, { x: 12, y: 20 }),
-      label(subtitle(box), { class: "gl-subtitle", x: 20 + titleWidth(box), y: 20 }),
+      label(subtitle(box), { class: "gl-subtitle", x: 24 + titleWidth(box), y: 20 }),
       this.toggle(width - 16, 16, "M-4 0H4"),
     ].join("");
   }
@@ -102,13 +107,10 @@ class Picture {
   anchor(item, side, wire, toward) {
     const sign = side === "in" ? -1 : 1;
     const port = item.ports && item.ports.get(`${side} ${wire.key}`);
-    if (port) {
-      const y = item.y - item.height / 2 + port.y + (sign * port.height) / 2;
-      return { x: item.x - item.width / 2 + port.x, y, border: item.y + (sign * item.height) / 2 };
-    }
-    const leeway = Math.max(item.width / 2 - 20, 0);
     const y = item.y + (sign * item.height) / 2;
-    return { x: item.x + clamp((toward.x - item.x) / 3, -leeway, leeway), y, border: y };
+    if (port) return { x: item.x - item.width / 2 + port.x, y };
+    const leeway = Math.max(item.width / 2 - 20, 0);
+    return { x: item.x + clamp((toward.x - item.x) / 3, -leeway, leeway), y };
   }
 
   wire(wire, layout) {

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from support import Lambda
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from graph_logger import capture
+
+
+def call(function):
+    return Lambda(lambda m, *args: function(*args))
+
+
+CASES = {
+    "linear": (nn.Linear(5, 7), [(2, 3, 5)]),
+    "keywords": (call(lambda x, w: F.linear(weight=w, input=x)), [(2, 5), (7, 5)]),
+    "conv1d": (nn.Conv1d(4, 6, 3, stride=2), [(2, 4, 11)]),
+    "grouped": (nn.Conv2d(4, 6, (3, 2), groups=2, padding=1), [(2, 4, 7, 9)]),
+    "conv3d": (nn.Conv3d(2, 3, 2), [(1, 2, 4, 5, 6)]),
+    "transposed": (nn.ConvTranspose2d(4, 6, 3, stride=2, groups=2), [(2, 4, 5, 5)]),
+    "matmul": (call(torch.matmul), [(2, 1, 3, 5), (4, 5, 7)]),
+    "addmm": (call(torch.addmm), [(7,), (3, 5), (5, 7)]),
+    "baddbmm": (call(torch.baddbmm), [(2, 3, 7), (2, 3, 5), (2, 5, 7)]),
+    "einsum": (call(lambda a, b: torch.einsum("...id,...jd->...ij", a, b)), [(2, 3, 5), (2, 7, 5)]),
+    "attention": (call(F.scaled_dot_product_attention), [(2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 4)]),
+    "multi-head": (nn.MultiheadAttention(8, 2, kdim=6, vdim=4), [(5, 2, 8), (7, 2, 6), (7, 2, 4)]),
+    "gru": (nn.GRU(5, 7, num_layers=2, bidirectional=True), [(3, 2, 5)]),
+    "lstm": (nn.LSTM(5, 7, batch_first=True), [(2, 3, 5)]),
+    "lstm cell": (nn.LSTMCell(5, 7), [(2, 5)]),
+    "gru cell": (nn.GRUCell(5, 7), [(2, 5)]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_counts_match_pytorchs_counter(case, monkeypatch):
+    model, shapes = CASES[case]
+    inputs = [torch.ones(shape) for shape in shapes]
+    # The counter knows only the plain matrix products that fused kernels stand for.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(*inputs)
+    assert capture(model, *inputs).flops == counter.get_total_flops() > 0
+
+
+def test_fused_inference_kernels_count_like_their_parts():
+    x = torch.ones(2, 5, 8)
+    layer = nn.TransformerEncoderLayer(8, 2, 24, batch_first=True).eval()
+    for model, inputs in ((layer, [x]), (layer.self_attn, [x, x, x])):
+        parts = capture(model, *inputs)
+        with torch.no_grad():
+            fused = capture(model, *inputs)
+        assert len(fused.nodes) < len(parts.nodes)
+        assert fused.flops == parts.flops

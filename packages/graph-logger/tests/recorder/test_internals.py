@@ -1,0 +1,91 @@
+"""If one of these fails, PyTorch changed something private that `internals.py` relies on."""
+
+import sys
+import warnings
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from graph_logger.recorder import internals
+
+
+def test_sequence_numbers_bracket_an_op():
+    x = torch.ones(1, requires_grad=True)
+    first = internals.next_sequence_number()
+    y = x.sin()
+    assert first <= internals.sequence_number(y.grad_fn) < internals.next_sequence_number()
+
+
+def test_a_custom_function_differs_from_no_grad():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(internals.in_custom_function())
+            return x
+
+    Probe.apply(torch.ones(1))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            seen.append(internals.in_custom_function())
+    assert seen == [True, False, False]
+
+
+def test_storage_ids_and_bases():
+    for device in ("cpu", "meta"):
+        x, y = torch.ones(4, device=device), torch.ones(4, device=device)
+        assert internals.storage_id(x) == internals.storage_id(x[1:]) != internals.storage_id(y)
+        assert internals.base_of(x[1:]) is x
+    assert internals.storage_id(torch.ones(4).to_sparse()) is None
+
+
+def test_transforms_wrap_tensors():
+    x, seen = torch.ones(2, 3), []
+    torch.vmap(lambda t: seen.extend([internals.unwrapped(t), internals.transform_level()]) or t)(x)
+    assert seen[0] is x
+    assert seen[1] is not None
+    assert internals.transform_level() is None
+
+
+def test_operator_schemas():
+    assert internals.describe_operator(torch.ops.aten.add_.Tensor) == ("add_", ((0, "self"),))
+    assert internals.describe_operator(torch.ops.aten.add) == ("add", ())
+    assert internals.describe_operator(torch.add) is None
+
+
+def test_members_and_the_compile_wrapper():
+    norm = nn.BatchNorm1d(2)
+    assert [len(table) for table in internals.members(norm)] == [0, 2, 3]
+    assert internals.without_compile_wrapper(torch.compile(norm, backend="eager")) is norm
+
+
+def test_global_hooks_and_warning_filters_are_removed_whole():
+    calls = []
+    torch.compiler.reset()
+    filters = list(warnings.filters)
+    with (
+        internals.compilation_paused(),
+        internals.hooks_on_all_modules(lambda *a: calls.append(a), lambda *a: calls.append(a)),
+    ):
+        nn.ReLU()(torch.ones(1))
+    assert [len(arguments) for arguments in calls] == [2, 4]
+    assert not nn.modules.module._has_any_global_hook()
+    assert warnings.filters == filters
+    assert internals.compiler_is_loaded() == ("torch._dynamo" in sys.modules) is True
+
+
+def test_a_mode_can_be_hidden_and_taken_from_under_another():
+    class Mode(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    x, lower, upper = torch.ones(1), Mode(), Mode()
+    internals.join_mode_stack(lower)
+    assert torch.overrides.has_torch_function((x,))
+    with internals.fast_paths_kept(lower):
+        assert not torch.overrides.has_torch_function((x,))
+    with upper:
+        internals.leave_mode_stack(lower)
+        assert torch.overrides._get_current_function_mode_stack() == [upper]

@@ -1,0 +1,59 @@
+import pytest
+import torch
+import transformers
+from support import only, upstream
+
+from graph_logger import capture, record
+
+SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+TEXT = {"input_ids": torch.tensor([[3, 4, 5]]), "attention_mask": torch.tensor([[1, 1, 0]])}
+
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, **SMALL))
+
+
+def gpt2():
+    sizes = {"n_embd": 8, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=9, **sizes))
+
+
+def bert():
+    return transformers.BertModel(transformers.BertConfig(vocab_size=9, **SMALL))
+
+
+def vit():
+    return transformers.ViTModel(transformers.ViTConfig(image_size=8, patch_size=4, **SMALL))
+
+
+@pytest.mark.parametrize("make", [llama, gpt2, bert, vit])
+def test_whole_and_bit_identical(make):
+    model = make().train()
+    inputs = {"pixel_values": torch.randn(1, 3, 8, 8)} if make is vit else TEXT
+    torch.manual_seed(1)
+    expected = model(**inputs)[0]
+    torch.manual_seed(1)
+    with record(model) as recording:
+        actual = model(**inputs)[0]
+    graph = recording.graph
+    assert torch.equal(actual, expected)
+    assert graph.parameter_count == model.num_parameters()
+    assert {finding.kind for finding in graph.findings} <= {"uncalled_module"}
+    first = next(node for node in graph.nodes if node.kind == "output")
+    reached = {graph.nodes[node].name for node in upstream(graph, first)}
+    assert reached >= set(inputs)
+
+
+@pytest.mark.parametrize("make", [llama, gpt2])
+def test_a_cache_comes_in_and_goes_out(make):
+    model = make().eval()
+    cache = model(TEXT["input_ids"], use_cache=True).cache
+    graph = capture(model, torch.tensor([[6]]), cache=cache, use_cache=True)
+    inputs = [node for node in graph.nodes if node.kind == "input"]
+    assert [node.shapes[0] for node in inputs[1:]] == [(1, 2, 3, 4)] * 4
+    assert {node.id for node in inputs} <= upstream(graph, only(graph, name="output.logits"))
+    new_keys = next(n for n in graph.nodes if n.kind == "output" and n.name.endswith("[0].keys"))
+    assert new_keys.shapes == ((1, 2, 4, 4),)
+    sources = {node.name for node in inputs if node.id in upstream(graph, new_keys)}
+    assert sources == {"input_ids", "cache.layers[0].keys"}
+    assert not any(node.kind == "untracked" for node in graph.nodes)

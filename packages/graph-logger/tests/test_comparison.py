@@ -1,0 +1,48 @@
+import torch
+from support import trace
+from torch import nn
+
+from graph_logger import Change, capture, diff
+
+X = torch.ones(2, 4)
+
+
+def changes(before, after, **options):
+    return [str(change) for change in diff(before, after, **options)]
+
+
+def test_the_same_computation_on_other_lines_is_the_same():
+    before = trace(lambda m, x: x.sin(), X)
+    after = trace(lambda m, x: torch.sin(x), X)
+    assert diff(before, after) == []
+
+
+def test_an_inserted_op_shifts_nothing_else():
+    before = trace(lambda m, x: x.sin().cos().sin(), X)
+    after = trace(lambda m, x: x.sin().relu().cos().sin(), X)
+    assert changes(before, after) == ["+ node relu: 2×4 float32", "~ edge into cos: sin -> relu"]
+    assert [change.kind for change in diff(after, before)] == ["removed", "changed"]
+
+
+def test_rewiring_alone_is_a_difference():
+    before = trace(lambda m, x, y: x - y, X, X.clone())
+    after = trace(lambda m, x, y: y - x, X, X.clone())
+    expected = Change("changed", "edge", "into sub", "input x, input y", "input y, input x")
+    assert diff(before, after) == [expected]
+
+
+def test_modules_parameters_and_findings():
+    before = trace(lambda m, x: m.a(x), X, a=nn.Linear(4, 4, bias=False))
+    after = trace(lambda m, x: m.a(x), X, a=nn.Linear(4, 3, bias=False), b=nn.ReLU())
+    assert set(changes(before, after)) >= {
+        "~ parameter a.weight: 4×4 float32 -> 3×4 float32",
+        "+ module b: ReLU()",
+        "+ finding b: never called",
+    }
+
+
+def test_shapes_can_be_left_out():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Unflatten(1, (2, 2)))
+    small, large = capture(model, X), capture(model, torch.ones(5, 4))
+    assert len(diff(small, large)) == 4
+    assert diff(small, large, shapes=False) == []

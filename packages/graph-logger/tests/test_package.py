@@ -1,0 +1,51 @@
+import doctest
+import subprocess
+import sys
+
+import pytest
+
+import graph_logger
+from graph_logger import recording
+from graph_logger.formats import repeats
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+
+
+def test_public_names():
+    names = """Call Change Edge Finding Graph GraphFileError GraphLogger GraphLoggerWarning Module
+    Node Output Parameter Recording RecordingError capture diff record"""
+    assert graph_logger.__all__ == names.split()
+    assert all(getattr(graph_logger, name).__doc__ for name in graph_logger.__all__)
+    assert set(graph_logger.__all__) <= set(dir(graph_logger))
+    assert not hasattr(graph_logger, "nothing")
+
+
+def test_saved_graphs_need_no_framework(flawed):
+    flawed.save("g.json")
+    result = python(
+        "import sys; from graph_logger import Graph; graph = Graph.load('g.json'); str(graph)\n"
+        "graph.save('g.html'); graph.save('g.svg'); print(*sys.modules)"
+    )
+    loaded = set(result.stdout.split())
+    assert "graph_logger.formats.svg" in loaded
+    assert loaded.isdisjoint(["torch", "lightning", "numpy", "tensorboard", "wandb"])
+
+
+def test_without_lightning():
+    result = python(
+        "import sys; sys.modules['lightning'] = sys.modules['pytorch_lightning'] = None\n"
+        "import torch; from graph_logger import capture\n"
+        "graph = capture(torch.nn.ReLU(), torch.ones(1))\n"
+        "print(len(graph.nodes), 'torch._dynamo' in sys.modules)\n"
+        "from graph_logger import GraphLogger"
+    )
+    assert result.stdout == "3 False\n"
+    assert 'pip install "graph-logger[lightning]"' in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("module", [recording, repeats])
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(module)
+    assert (failed, attempted > 0) == (0, True)

@@ -1,0 +1,49 @@
+import html
+import json
+import zipfile
+from xml.etree import ElementTree
+
+import comet_ml
+from lightning.pytorch.loggers import CometLogger
+from lightning_support import Classifier, batches, trainer
+
+from graph_logger import GraphLogger
+from graph_logger.formats.dot import to_dot
+from graph_logger.formats.html import to_html
+from graph_logger.formats.json_file import to_json
+
+
+class Archiving(CometLogger):
+    """Lightning's `online=False` writes no archive, and an `OfflineExperiment` does."""
+
+    def _create_experiment(self):
+        self._experiment = comet_ml.OfflineExperiment(
+            offline_directory="comet",
+            log_env_details=False,  # Or it asks a cloud metadata address.
+            log_code=False,
+            log_git_metadata=False,
+            log_git_patch=False,
+            auto_output_logging=False,
+            display_summary_level=0,
+        )
+
+
+def test_graph_html_and_assets(tmp_path):
+    logger, callback = Archiving(online=False, log_env_details=False), GraphLogger(strict=True)
+    try:
+        trainer(callback, logger=logger).fit(Classifier(), batches())
+    finally:
+        logger.experiment.end()
+    with zipfile.ZipFile(next(tmp_path.glob("comet/*.zip"))) as archive:
+        lines = archive.read("messages.json").decode().splitlines()
+        payloads = [json.loads(line)["payload"] for line in lines]
+        assets = {
+            p["additional_params"]["fileName"]: archive.read(p["file_path"]).decode()
+            for p in payloads
+            if p.get("upload_type") == "asset"
+        }
+    assert [p["graph"] for p in payloads if p.get("graph")][-1] == to_dot(callback.graph)
+    (page,) = [p["html"] for p in payloads if p.get("html")]
+    assert to_html(callback.graph) in html.unescape(page)
+    assert assets["model_graph.json"] == to_json(callback.graph)
+    assert "cross_entropy" in ElementTree.fromstring(assets["model_graph.svg"]).itertext()
