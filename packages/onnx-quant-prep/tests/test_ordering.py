@@ -5,9 +5,12 @@ import itertools
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import NodeProto
 
-from onnx_quant_prep.search.ordering import choose, gain_function, order
+from onnx_quant_prep.scheme import Scheme
+from onnx_quant_prep.search.ordering import as_one_chain, choose, gain_function, order, plan_of
 from onnx_quant_prep.search.ranking import Trial
+from onnx_quant_prep.sites import Site
 
 
 def trial(unit, noise, seconds, size=10):
@@ -27,6 +30,21 @@ def test_a_node_that_gets_slower_stays_in_float():
 def test_a_model_that_cannot_get_faster_gets_smaller():
     trials = [trial("a", 1, -0.2), trial("b", 1, -0.1, size=500)]
     assert order(trials, gain_function(trials, 1, 1000)) == trials[::-1]
+
+
+def test_in_a_chain_a_slow_conv_is_kept_but_for_the_first():
+    def conv(name, mode, seconds):
+        site = sites.setdefault(name, Site(NodeProto(name=name), "conv", "", "", "", np.zeros(0)))
+        return Trial((site,), {name: Scheme(mode)}, np.ones(1), seconds, 10)
+
+    sites = {}
+    trials = [conv("stem", "static", -0.1), conv("wide", "static", 0.4)]
+    trials += [conv("depthwise", "static", -0.1), conv("depthwise", "dynamic", 0.01)]
+    chained = as_one_chain(trials)
+    plan = plan_of(choose(order(chained, gain_function(chained, 1, 1000))))
+    assert {name: scheme.mode for name, scheme in plan.items()} == dict.fromkeys(
+        ["wide", "depthwise"], "static"
+    )
 
 
 OPTIONS = st.lists(st.tuples(st.integers(1, 50), st.integers(1, 50)), min_size=1, max_size=3)

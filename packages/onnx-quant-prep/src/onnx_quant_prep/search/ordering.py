@@ -3,10 +3,12 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from onnx_quant_prep.graph.index import Array
+from onnx_quant_prep.scheme import Plan
 from onnx_quant_prep.search.ranking import Trial
 from onnx_quant_prep.sites import Unit
 
@@ -30,6 +32,23 @@ def pool_timings(trials: list[Trial], rows: Callable[[str], int]) -> None:
         median = statistics.median(trial.seconds_saved for trial in group)
         for trial in group:
             trial.seconds_saved = median
+
+
+def as_one_chain(trials: list[Trial]) -> list[Trial]:
+    """The trials as they stand if static Convs hand integers to each other.
+
+    Timed alone, a Conv pays for converting its input and output, which can outweigh a depthwise
+    Conv's whole work. Inside a chain it does not, and it is a gap in the chain that costs. The
+    first Conv has no chain before it, so its timing holds.
+    """
+    static = [trial for trial in trials if trial.has_conv("static")][1:]
+    savings = [trial.seconds_saved for trial in static if trial.seconds_saved > 0]
+    typical, units = statistics.median(savings or [0.0]), {trial.unit for trial in static}
+    others = [trial for trial in trials if trial.unit not in units]
+    return others + [
+        trial if trial.seconds_saved > 0 else replace(trial, seconds_saved=typical)
+        for trial in static
+    ]
 
 
 def gain_function(trials: list[Trial], float_seconds: float, float_bytes: int) -> Gain:
@@ -71,6 +90,10 @@ def order(trials: list[Trial], gain: Gain) -> list[Trial]:
 
 def choose(steps: Iterable[Trial]) -> Choice:
     return {trial.unit: trial for trial in steps}
+
+
+def plan_of(choice: Choice) -> Plan:
+    return {name: scheme for trial in choice.values() for name, scheme in trial.plan.items()}
 
 
 def predicted_noise(choice: Choice) -> Array:

@@ -13,12 +13,12 @@ from onnx_quant_prep.progress import Progress
 from onnx_quant_prep.rewrite import rewrite
 from onnx_quant_prep.runtime import Session, Values, time_runs
 from onnx_quant_prep.samples.split import Batches
-from onnx_quant_prep.scheme import Backend, Plan
+from onnx_quant_prep.scheme import Backend, Mode, Plan
 from onnx_quant_prep.search.stages import Stage
 from onnx_quant_prep.sites import Unit
 
 _TIMING_SECONDS = 0.05
-# Once an option saves this long, those that save under half as much are not worth a trial.
+# Once an option saves this long, a dynamic Conv that saves under half as much gets no trial.
 _DECISIVE_SECONDS = 1e-3
 
 
@@ -35,6 +35,9 @@ class Trial:
     @property
     def sqnr(self) -> float:
         return float(decibels(1.0, self.noise.max()))
+
+    def has_conv(self, mode: Mode) -> bool:
+        return any(site.kind == "conv" and self.plan[site.name].mode == mode for site in self.unit)
 
     @property
     def is_int8(self) -> bool:
@@ -99,8 +102,12 @@ class Ranker:
             if number < touched[-1]:
                 values = self.stages[number].advance(values)
         best = max(trial.seconds_saved for trial, _ in found)
-        least = best / 2 if best > _DECISIVE_SECONDS and unit[0].kind == "conv" else -np.inf
-        return [pair for pair in found if pair[0].bytes_saved and pair[0].seconds_saved >= least]
+        least = best / 2 if best > _DECISIVE_SECONDS else -np.inf
+        return [
+            (trial, spliced)
+            for trial, spliced in found
+            if trial.bytes_saved and not (trial.has_conv("dynamic") and trial.seconds_saved < least)
+        ]
 
     def _seconds_saved(self, original: Model, models: list[Model], values: Values) -> list[float]:
         if self.backend.format == "qdq":  # It is meant for a device that is not this CPU.

@@ -10,9 +10,13 @@ from onnx_quant_prep.graph.model import Model
 from onnx_quant_prep.rewrite import rewrite
 from onnx_quant_prep.scheme import Backend, Plan
 from onnx_quant_prep.search.bench import Bench
-from onnx_quant_prep.search.ordering import Choice, choose, predicted_noise
+from onnx_quant_prep.search.ordering import Choice, choose, plan_of, predicted_noise
 from onnx_quant_prep.search.ranking import Trial
 from onnx_quant_prep.targets import Score, ruined
+
+
+def build(model: Model, choice: Choice, backend: Backend) -> Model:
+    return rewrite(model, [site for unit in choice for site in unit], plan_of(choice), backend)
 
 
 @dataclass
@@ -26,7 +30,7 @@ class Candidate:
 
     @property
     def plan(self) -> Plan:
-        return {name: s for trial in self.choice.values() for name, s in trial.plan.items()}
+        return plan_of(self.choice)
 
 
 class Searcher:
@@ -44,9 +48,7 @@ class Searcher:
         return list(self._measured.values())
 
     def _build(self, choice: Choice) -> Model:
-        plan = {name: s for trial in choice.values() for name, s in trial.plan.items()}
-        sites = [site for unit in choice for site in unit]
-        return rewrite(self._bench.model, sites, plan, self._backend)
+        return build(self._bench.model, choice, self._backend)
 
     def search(self) -> tuple[Candidate, Score]:
         """The winner, and its score on the held-out rows."""

@@ -3,13 +3,22 @@
 from dataclasses import dataclass
 
 from onnx_quant_prep.discovery import Skipped, Survey
+from onnx_quant_prep.errors import ModelRunError
 from onnx_quant_prep.scheme import Backend, Plan
 from onnx_quant_prep.search.bench import Bench
 from onnx_quant_prep.search.calibration import Calibration, calibrate
 from onnx_quant_prep.search.options import Fitter
-from onnx_quant_prep.search.ordering import Gain, gain_function, order, pool_timings
+from onnx_quant_prep.search.ordering import (
+    Gain,
+    as_one_chain,
+    choose,
+    gain_function,
+    order,
+    plan_of,
+    pool_timings,
+)
 from onnx_quant_prep.search.ranking import Ranker, Trial
-from onnx_quant_prep.search.searcher import Searcher
+from onnx_quant_prep.search.searcher import Searcher, build
 from onnx_quant_prep.search.stages import cut
 from onnx_quant_prep.sites import Site, Unit
 
@@ -61,10 +70,28 @@ def study(bench: Bench, found: Survey, backend: Backend) -> Study:
             trial.seconds_saved = float_seconds / 2 * work[trial.unit] / max(sum(work.values()), 1)
     else:
         pool_timings(trials, calibration.rows)
-    gain = gain_function(trials, float_seconds, max(bench.model.weight_bytes, 1))
+        trials = _faster_reading(trials, as_one_chain(trials), bench, backend, float_seconds)
+    gain = gain_function(trials, float_seconds, bench.model.weight_bytes)
     steps = order(trials, gain)
     searcher = Searcher(bench, trials, steps, backend)
     return Study(trials, steps, gain, skipped, float_seconds, searcher)
+
+
+def _faster_reading(
+    alone: list[Trial], chained: list[Trial], bench: Bench, backend: Backend, float_seconds: float
+) -> list[Trial]:
+    """Where two readings of the timings lead to different models, time both models."""
+    ends = [
+        choose(order(trials, gain_function(trials, float_seconds, bench.model.weight_bytes)))
+        for trials in (alone, chained)
+    ]
+    if plan_of(ends[0]) == plan_of(ends[1]):
+        return alone
+    try:
+        seconds = [bench.seconds(build(bench.model, choice, backend)) for choice in ends]
+    except ModelRunError:
+        return alone
+    return alone if seconds[0] < seconds[1] else chained
 
 
 def _multiply_adds(site: Site, calibration: Calibration) -> int:
