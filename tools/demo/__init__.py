@@ -1,0 +1,1 @@
+"""All five packages at work on handwritten digits: `tools/run demo`."""

@@ -1,0 +1,109 @@
+"""The demo's steps in order, and what is measured after each."""
+
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.metrics import accuracy_score, roc_auc_score
+
+from fx_trt_converters import MissingTensorRTError
+from onnx_quant_prep import QuantizationResult
+from outfeed_layers import OutfeedCallback
+from tools.demo import classifier, detector, digits, engine, int8
+from tools.demo.digits import Digits
+
+ANOMALY = 9  # The digit that the detector never sees in training.
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A model's test score as it was trained and as INT8, and the search's own figures."""
+
+    before: float
+    after: float
+    result: QuantizationResult
+
+
+@dataclass(frozen=True)
+class Results:
+    test: Digits
+    outfeed: OutfeedCallback
+    accuracy: Quantized
+    graph_nodes: int
+    bank_shape: tuple[int, ...]
+    reload_error: float
+    scores: NDArray[np.float32]
+    auroc: Quantized
+    engine_error: float | None  # None where TensorRT has no build.
+
+
+def run(folder: Path) -> Results:
+    folder.mkdir(parents=True, exist_ok=True)
+    train, test = digits.load()
+    normal, images = train.without(ANOMALY), torch.from_numpy(test.images)
+
+    say("Training the Keras classifier")
+    model, outfeed = classifier.train(train, folder)
+    say("Exporting and quantizing it")
+    result = int8.quantize_file(classifier.export(model, folder / "classifier.onnx"), train.images)
+    accuracy = Quantized(
+        before=accuracy_of(model.predict(test.images, verbose=0), test),
+        after=accuracy_of(int8.predict(folder / "classifier-int8.onnx", test.images), test),
+        result=result,
+    )
+
+    say("Training the Lightning anomaly detector")
+    trained, graph_logger = detector.train(normal, folder)
+    assert graph_logger.graph is not None
+    shutil.copy(graph_logger.files["html"], folder / "detector-graph.html")
+    # A new Detector's bank is empty. It takes its shape from the checkpoint.
+    checkpoint = folder / "detector.ckpt"
+    loaded = detector.Detector.load_from_checkpoint(checkpoint, "cpu", weights_only=True).eval()
+    with torch.no_grad():
+        scores = loaded(images)
+        reload_error = float((scores - trained(images)).abs().max())
+
+    say("Exporting and quantizing it")
+    exported = detector.export(loaded, images[:2], folder / "detector.onnx")
+    # All ten digits: the samples should be like what the detector meets in use.
+    result = int8.quantize_file(exported, train.images)
+    auroc = Quantized(
+        before=auroc_of(scores.numpy(), test),
+        after=auroc_of(int8.predict(folder / "detector-int8.onnx", test.images), test),
+        result=result,
+    )
+
+    say("Building a TensorRT engine of its feature extractor")
+    try:
+        engine_error = engine.build(loaded.features, images, folder / "features.engine")
+    except MissingTensorRTError as error:
+        say(f"Left out the engine: {error}")
+        engine_error = None
+
+    return Results(
+        test=test,
+        outfeed=outfeed,
+        accuracy=accuracy,
+        graph_nodes=len(graph_logger.graph.nodes),
+        bank_shape=tuple(loaded.bank.rows.shape),
+        reload_error=reload_error,
+        scores=scores.numpy(),
+        auroc=auroc,
+        engine_error=engine_error,
+    )
+
+
+def accuracy_of(logits: NDArray[np.float32], test: Digits) -> float:
+    return float(accuracy_score(test.labels, logits.argmax(axis=1)))
+
+
+def auroc_of(scores: NDArray[np.float32], test: Digits) -> float:
+    return float(roc_auc_score(test.labels == ANOMALY, scores))
+
+
+def say(step: str) -> None:
+    print(step, file=sys.stderr, flush=True)
