@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import sys
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ PHOTOS = {
 }
 
 
-def sentences() -> list[str]:
+def technical_sentences() -> list[str]:
     """Prose from Python's language reference and scikit-learn's data set descriptions."""
     from pydoc_data.topics import topics
 
@@ -38,17 +39,25 @@ def sentences() -> list[str]:
         for sentence in re.split(r"(?<=\.) ", " ".join(paragraph.split())):
             if re.fullmatch(r"[A-Z][\w ,;:'’\"()-]{30,220}\.", sentence):  # noqa: RUF001
                 found.add(sentence)
-    shuffled = sorted(found)
-    random.Random(0).shuffle(shuffled)
-    return shuffled
+    return sorted(found)
+
+
+def sentences(split: str) -> list[str]:
+    """Half everyday text and half technical. No search sees a sentence that is scored."""
+    everyday = Path(__file__).with_name("sentences.txt").read_text("utf-8").splitlines()
+    chosen, scored = [], SENTENCES["score"] // 2
+    for pool in everyday, technical_sentences():
+        random.Random(0).shuffle(pool)
+        own = pool[:scored] if split == "score" else pool[scored:]
+        chosen += islice(cycle(own), SENTENCES[split] // 2)
+    random.Random(0).shuffle(chosen)
+    return chosen
 
 
 def text_samples(name: str, split: str, inputs: list[str]) -> dict[str, np.ndarray]:
     from transformers import AutoTokenizer
 
-    text = sentences()
-    scored, rest = text[: SENTENCES["score"]], text[SENTENCES["score"] :]
-    chosen = scored if split == "score" else (rest * 2)[: SENTENCES[split]]
+    chosen = sentences(split)
     encoded = AutoTokenizer.from_pretrained(HUB_NAMES[name])(
         chosen, padding="max_length", truncation=True, max_length=TOKENS, return_tensors="np"
     )
