@@ -216,13 +216,18 @@ def test_compiled_code_shows_and_is_not_compiled_again(how):
     assert len(compilations) == 1
 
 
-def test_scripted_submodule():
-    scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()))
+@pytest.mark.parametrize("traced", [False, True])
+def test_scripted_submodule(traced):
+    inner = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU())
+    scripted = (
+        torch.jit.trace(inner, ones(), check_trace=False) if traced else torch.jit.script(inner)
+    )
+    batches_seen = scripted.state_dict()["1.num_batches_tracked"].item()
     graph = trace(lambda m, x: m.s(input=x.sin()).cos(), ones(), s=scripted)
     assert wires(graph) >= expect("x>sin sin>s/script s/script>cos cos>output")
     assert only(graph, op="script").parameter_count == 28
     assert not graph.findings
-    assert scripted.state_dict()["1.num_batches_tracked"] == 0
+    assert scripted.state_dict()["1.num_batches_tracked"] == batches_seen
 
 
 def test_scripted_model():
@@ -334,6 +339,15 @@ def test_sparse_and_nested_tensors():
 def test_vmap():
     graph = trace(lambda m, x: torch.vmap(torch.sin, 1, 1)(x.exp()).cos(), ones())
     assert wires(graph) == expect("x>exp exp>sin sin>cos cos>output")
+
+
+def test_a_backward_hook_and_a_tensor_subclass():
+    layer = nn.Linear(4, 4)
+    layer.register_full_backward_hook(lambda *_: None)
+    subclass = type("Subclass", (torch.Tensor,), {})
+    graph = trace(lambda m, x: m.a(x.sin().as_subclass(subclass)).cos(), ones(), a=layer)
+    assert {edge.kind for edge in graph.edges} == {"data"}
+    assert len(upstream(graph, only(graph, kind="output"))) == len(graph.nodes)
 
 
 def test_lazy_module():

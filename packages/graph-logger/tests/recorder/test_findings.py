@@ -69,6 +69,12 @@ def test_the_loss_decides_once_there_is_one():
     assert (finding.name, finding.message) == ("b.weight", "read, but never reaches the loss")
 
 
+def test_a_parameter_that_only_steers_control_flow():
+    graph = trace(lambda m, x: x.sin() if m.a(x).sum() else x, torch.ones(4), **linears("a"))
+    (finding,) = graph.findings
+    assert (finding.kind, "such as a condition" in finding.message) == ("unused_parameter", True)
+
+
 def test_a_module_whose_weights_are_used_is_not_uncalled():
     attention = nn.MultiheadAttention(4, 2)
     assert not trace(lambda m, x: m.a(x, x, x)[0], torch.ones(3, 2, 4), a=attention).findings

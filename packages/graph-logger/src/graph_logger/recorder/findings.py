@@ -1,6 +1,7 @@
 """Points out unused parameters, detached paths, modules never called and lost edges."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from graph_logger.graph import Edge, Finding, Graph, Node
 from graph_logger.recorder.steps import Step
@@ -29,7 +30,7 @@ class _Reach:
     """Which nodes the result depends on, and which of them its gradient gets through."""
 
     def __init__(self, graph: Graph, steps: list[Step]) -> None:
-        self._nodes, self._steps = graph.nodes, steps
+        self._nodes, self._edges, self._steps = graph.nodes, graph.edges, steps
         losses = [node for node in graph.nodes if steps[node.id].is_loss]
         ends = losses or [node for node in graph.nodes if node.kind == "output"]
         self.goal = "the loss" if losses else "the output"
@@ -45,6 +46,15 @@ class _Reach:
                 value[edge.source] = True
                 if gradient[edge.target] and not gradient[edge.source]:
                     gradient[edge.source] = self.carries_gradient(edge)
+
+    @cached_property
+    def python(self) -> list[bool]:
+        """Which nodes feed a value that leaves PyTorch."""
+        feeds = [not node.outputs for node in self._nodes]
+        for edge in reversed(self._edges):
+            if edge.kind != "shape" and feeds[edge.target]:
+                feeds[edge.source] = True
+        return feeds
 
     def carries_gradient(self, edge: Edge) -> bool:
         """Whether a gradient that comes down this edge goes on through its source."""
@@ -63,6 +73,8 @@ def _parameters(graph: Graph, reach: _Reach, readers: dict[str, list[int]]) -> I
             continue
         if not any(reach.value[node] for node in nodes):
             message = f"read, but never reaches {reach.goal}" if nodes else "never read"
+            if any(reach.python[node] for node in nodes):
+                message = f"reaches a Python value, such as a condition, but not {reach.goal}"
             message += "" if parameter.trainable else " (frozen)"
             yield Finding("unused_parameter", parameter.name, message, tuple(nodes))
         elif (

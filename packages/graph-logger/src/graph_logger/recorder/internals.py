@@ -85,10 +85,8 @@ members: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter(
 
 def without_compile_wrapper(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or the module itself."""
-    inner = module.__dict__["_modules"]
-    while isinstance(inner, dict) and "_orig_mod" in inner:
-        module = inner["_orig_mod"]
-        inner = module.__dict__["_modules"]
+    while "_orig_mod" in module._modules:
+        module = module.get_submodule("_orig_mod")
     return module
 
 

@@ -57,7 +57,8 @@ class Tracer:
             value = flow.with_writes(tensor, value)
         step.input_shapes.append(value[2])
         if shape_only:
-            step.links += [(source, output, "shape") for source, output, _ in value[1][:1]]
+            if value[1] and value[1][0] not in step.links:
+                step.links.append((*value[1][0][:2], "shape"))
             return
         step.links += value[1]
         if value[4] is not None:
