@@ -54,7 +54,7 @@ single_device_modes = pytest.mark.parametrize(
     "mode", [mode for mode in MODES if not mode.replicated], ids=str
 )
 compiling_backends = pytest.mark.backends("tensorflow", "jax")
-one_backend = pytest.mark.backends("torch")  # For code that never touches a backend.
+one_backend = pytest.mark.backends("torch")  # The quickest, for what is the same on all.
 
 
 def classifier(*extra, optimizer=None, **options):

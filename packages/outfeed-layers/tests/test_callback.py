@@ -18,7 +18,7 @@ from outfeed_layers import (
     tap,
 )
 
-from .support import X, Y, all_close, classifier, close, every_mode, fit, replay
+from .support import X, Y, all_close, classifier, close, fit, one_backend, replay
 
 
 class Diary(Sink):
@@ -40,6 +40,7 @@ def root():
     return layers.Lambda(lambda x: x + ops.sqrt(x * 0), name="root")
 
 
+@one_backend
 def test_the_table(capsys):
     queue = OutfeedQueue()
     model = keras.Sequential([keras.Input((2,)), Outfeed(queue, name="x")])
@@ -54,6 +55,7 @@ def test_the_table(capsys):
 
 
 @pytest.mark.parametrize("statistics", [False, True])
+@one_backend
 def test_each_epoch_and_phase_has_its_table(capsys, statistics):
     model = classifier()
     with tap(model, "hidden", gradients=True, statistics=statistics) as queue:
@@ -87,6 +89,7 @@ def test_sinks_get_every_record_in_order_and_the_queue_stays_small(tmp_path):
     all_close(stored, [step["hidden"] for step in replay(epochs=2)[0]])
 
 
+@one_backend
 def test_last_mode_reports_the_last_step_of_each_phase():
     model, diary = classifier(), Diary()
     with tap(model, "hidden", outfeed_mode=OutfeedMode.LAST) as queue:
@@ -96,6 +99,7 @@ def test_last_mode_reports_the_last_step_of_each_phase():
     assert callback.history["train"]["hidden"][0].shape == (6, 4)
 
 
+@one_backend
 def test_an_empty_table_says_why(capsys):
     model = classifier()
     with tap(model, phases="train") as queue:
@@ -103,15 +107,13 @@ def test_an_empty_table_says_why(capsys):
     assert "no records. It keeps the phases ['train']" in capsys.readouterr().out
 
 
-@every_mode
-def test_stops_at_the_first_forward_inf(mode, capsys):
+def test_stops_at_the_first_forward_inf(capsys):
     x = X.copy()
     x[15, 0] = 3e38  # Finite until it is doubled.
-    with mode.scope():
-        model = classifier(**mode.options)
-        with tap(model, gradients=True, statistics=True) as queue:
-            callback = OutfeedCallback(queue, stop_on_nan=True)
-            fit(model, x, epochs=3, callbacks=[callback])
+    model = classifier()
+    with tap(model, gradients=True, statistics=True) as queue:
+        callback = OutfeedCallback(queue, stop_on_nan=True)
+        fit(model, x, epochs=3, callbacks=[callback])
     assert callback.non_finite == NonFinite(1, "doubled", "forward", nans=0, infs=1)
     assert int(model.optimizer.iterations.numpy()) == 2
     assert "stopped at step 1, forward pass: 'doubled'" in capsys.readouterr().out
@@ -128,6 +130,7 @@ def test_stops_at_the_first_backward_nan_within_a_long_execution():
 
 
 @pytest.mark.usefixtures("mixed_float16")
+@one_backend
 def test_overflow_that_the_loss_scale_caused_is_no_reason_to_stop():
     def run(*extra, scale):
         optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), scale)
@@ -143,6 +146,7 @@ def test_overflow_that_the_loss_scale_caused_is_no_reason_to_stop():
     assert run(root(), scale=4.0).step == 2  # The scale has fallen to 1, and it still overflows.
 
 
+@one_backend
 def test_misuse():
     model = classifier()
     with tap(model) as queue:

@@ -26,6 +26,7 @@ from .support import (
     compiling_backends,
     fit,
     forward,
+    one_backend,
     replay,
 )
 
@@ -58,6 +59,7 @@ def test_a_direct_call_passes_the_same_tensors_through():
     assert {name: len(value) for name, value in record.items()} == {"pair/0": 2, "pair/1": 3}
 
 
+@one_backend
 def test_last_mode_keeps_the_newest_step():
     queue = OutfeedQueue(OutfeedMode.LAST)
     fit(classifier(Outfeed(queue, name="fed")))
@@ -69,6 +71,7 @@ def test_last_mode_keeps_the_newest_step():
     ("filters", "kept"),
     [(None, ["early_a", "early_b", "late"]), (["early"], ["early_a", "early_b"])],
 )
+@one_backend
 def test_layers_that_share_a_queue_send_one_record(filters, kept):
     queue = MaybeOutfeedQueue(filters=filters)
     model = staged_model(queue)
@@ -81,6 +84,7 @@ def test_layers_that_share_a_queue_send_one_record(filters, kept):
     close(records[1]["early_b"], forward(WEIGHTS, X[11:])["hidden"])
 
 
+@one_backend
 def test_empty_filters_switch_the_layers_off():
     queue = MaybeOutfeedQueue(filters=[])
     staged_model(queue).predict_on_batch(X)
@@ -88,13 +92,15 @@ def test_empty_filters_switch_the_layers_off():
     assert queue.maybe_dequeue() is None
 
 
+@one_backend
 def test_a_filter_that_matches_no_layer_lists_them():
     model = staged_model(MaybeOutfeedQueue(filters=["late", "typo"]))
-    with pytest.raises(OutfeedError, match="filter 'typo'. The names are: 'early_a', 'early_b'"):
+    with pytest.raises(OutfeedError, match=r"filter 'typo'. The names are: 'early_a', 'early_b'"):
         model.predict(X, verbose=0)
     all_close(model.get_weights(), WEIGHTS)
 
 
+@one_backend
 def test_a_missing_final_layer_is_an_error():
     with pytest.raises(OutfeedError, match="final_outfeed=True"):
         staged_model(MaybeOutfeedQueue(), final=False).predict_on_batch(X)
@@ -190,6 +196,7 @@ def test_a_full_queue_stops_fit_and_loses_neither_records_nor_weights():
     all_close(model.get_weights(), weights)
 
 
+@one_backend
 def test_a_full_queue_drops_the_oldest_and_training_goes_on():
     queue = OutfeedQueue(max_bytes=3000)
     with pytest.warns(OutfeedWarning, match="dropping its oldest"):

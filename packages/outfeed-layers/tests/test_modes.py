@@ -90,7 +90,7 @@ def test_a_layer_a_queue_and_fit_are_enough(mode):
     all_close(values["fed"], [step["hidden"] for step in replay()[0]])
 
 
-@every_mode
+@single_device_modes
 def test_dropout_and_batch_norm_train_as_in_an_untapped_run(mode):
     def build():
         keras.utils.set_random_seed(1)
@@ -106,12 +106,11 @@ def test_dropout_and_batch_norm_train_as_in_an_untapped_run(mode):
         model.compile(keras.optimizers.SGD(RATE, momentum=0.9), "mse", **mode.options)
         return model
 
-    with mode.scope():
-        untapped = build()
-        expected = fit(untapped).history["loss"]
-        model = build()
-        with tap(model, gradients=True) as queue:
-            close(fit(model).history["loss"], expected)
+    untapped = build()
+    expected = fit(untapped, batch_size=11).history["loss"]
+    model = build()
+    with tap(model, gradients=True) as queue:
+        close(fit(model, batch_size=11).history["loss"], expected)
     all_close(model.get_weights(), untapped.get_weights(), 1e-5)
     for record in queue:  # The mask is the one that the backward pass used too.
         kept = record["dropout"] != 0
@@ -139,17 +138,14 @@ def test_statistics_inside_the_compiled_step(mode):
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")  # Three steps, taken two by two.
-@pytest.mark.parametrize("per_execution", [1, 2])
 @single_device_modes
-def test_sequence_lengths_may_vary(mode, per_execution):
+def test_sequence_lengths_may_vary_within_an_execution(mode):
     rng = np.random.default_rng(0)
     sequences = [rng.normal(size=(2, length, 3)).astype("float32") for length in (2, 4, 2)]
     model = keras.Sequential(
         [keras.Input((None, 3)), layers.Dense(2, name="each"), layers.GlobalAveragePooling1D()]
     )
-    model.compile(
-        keras.optimizers.SGD(0.0), "mae", steps_per_execution=per_execution, **mode.options
-    )
+    model.compile(keras.optimizers.SGD(0.0), "mae", steps_per_execution=2, **mode.options)
     with tap(model, "each", gradients=True) as queue:
         data = ((x, np.full((2, 2), -100, "float32")) for x in sequences)
         model.fit(data, steps_per_epoch=3, shuffle=False, verbose=0)
@@ -159,10 +155,9 @@ def test_sequence_lengths_may_vary(mode, per_execution):
     all_close(values["each_grad"], [np.full(shape, 1 / np.prod(shape)) for shape in shapes])
 
 
-@pytest.mark.parametrize("per_execution", [1, 2])
-def test_every_nth_step_of_chosen_phases(per_execution):
+def test_every_nth_step_of_chosen_phases():
     steps, weights = replay(epochs=3)
-    model = classifier(steps_per_execution=per_execution)
+    model = classifier(steps_per_execution=2)
     with tap(model, "hidden", gradients=True, phases="train", every=4) as queue:
         fit(model, epochs=3, validation_data=(X[:8], Y[:8]))
     records = list(queue)

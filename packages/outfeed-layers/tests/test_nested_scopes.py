@@ -55,7 +55,7 @@ def test_tapping_everything_takes_an_rnn_as_a_whole():
     assert list(record) == ["rnn", "each", "each_grad", "rnn_grad"]
     close(record["rnn_grad"], np.broadcast_to(each.get_weights()[0][:, 0], (2, 3, 2)))
 
-    with pytest.raises(OutfeedError, match="matches only 'rnn/simple_rnn_cell'.*Tap 'rnn' itself"):
+    with pytest.raises(OutfeedError, match=r"matches only 'rnn/simple_rnn_cell'.*Tap 'rnn' itself"):
         tap(model, "cell")
     with pytest.raises(OutfeedError, match="Tap 'each' itself"):
         tap(model, "inside")

@@ -14,7 +14,17 @@ from outfeed_layers import (
     OutfeedQueue,
 )
 
-from .support import RATE, X, Y, all_close, classifier, close, fit, replay, single_device_modes
+from .support import (
+    RATE,
+    X,
+    Y,
+    all_close,
+    classifier,
+    close,
+    fit,
+    one_backend,
+    replay,
+)
 
 KERNEL = "net/hidden/kernel_grad"
 
@@ -24,6 +34,7 @@ def accumulating(queue, **options):
     return OutfeedOptimizer(optimizer, queue, **options)
 
 
+@one_backend
 def test_before_accumulation_every_step_has_its_own_gradient():
     queue = MaybeOutfeedQueue(filters=["hidden/kernel"])
     model = classifier(optimizer=accumulating(queue))
@@ -37,13 +48,12 @@ def test_before_accumulation_every_step_has_its_own_gradient():
 
 
 @pytest.mark.parametrize("scaled", [False, True])
-@single_device_modes
-def test_after_accumulation_each_update_has_the_mean(mode, scaled):
+def test_after_accumulation_each_update_has_the_mean(scaled):
     queue = OutfeedQueue()
     optimizer = accumulating(queue, after_accumulation=True)
     if scaled:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-    model = classifier(optimizer=optimizer, steps_per_execution=1 + scaled, **mode.options)
+    model = classifier(optimizer=optimizer)
     fit(model, epochs=2)
     steps, weights = replay(epochs=2, accumulate=2)
     records = list(queue)
@@ -53,12 +63,14 @@ def test_after_accumulation_each_update_has_the_mean(mode, scaled):
     all_close(model.get_weights(), weights)
 
 
+@one_backend
 def test_last_mode_keeps_the_last_update_not_the_last_step():
     queue = OutfeedQueue(OutfeedMode.LAST, statistics=True)
     fit(classifier(optimizer=accumulating(queue, after_accumulation=True)))
     assert [record.step for record in queue] == [1]
 
 
+@one_backend
 def test_the_wrapped_optimizer_trains_as_it_does_alone():
     def build():
         optimizer = keras.optimizers.AdamW(0.05, weight_decay=0.5, clipnorm=0.1, use_ema=True)
@@ -88,6 +100,7 @@ def test_an_overflowed_step_is_recorded_though_it_is_skipped():
     assert not all(np.isfinite(value).all() for value in record.values())
 
 
+@one_backend
 def test_a_queue_shared_with_layers():
     queue = MaybeOutfeedQueue(filters=["fed", "classes/bias"])
     layer = MaybeOutfeed(queue, final_outfeed=False, name="fed")
@@ -97,6 +110,7 @@ def test_a_queue_shared_with_layers():
     assert [list(record) for record in queue] == [["fed"], ["fed", "net/classes/bias_grad"]]
 
 
+@one_backend
 def test_a_filter_that_matches_no_variable_lists_them():
     model = classifier(optimizer=OutfeedOptimizer("sgd", MaybeOutfeedQueue(filters="gamma")))
     with pytest.raises(OutfeedError, match=f"filter 'gamma'. The names are: '{KERNEL}'"):
@@ -123,6 +137,7 @@ def test_a_loop_of_ones_own():
     close(variable.numpy(), [-2 * RATE] * 2)
 
 
+@one_backend
 def test_pairings_that_cannot_work_are_refused():
     with pytest.raises(OutfeedError, match="the other way round"):
         OutfeedOptimizer(

@@ -41,10 +41,16 @@ def test_the_public_names():
 
 
 @pytest.mark.backends("jax")
-def test_importing_loads_nothing_beyond_keras_and_changes_nothing():
+def test_importing_needs_no_other_framework_and_changes_nothing():
     script = """if True:
         import sys
-        sys.modules.update(tensorflow=None, torch=None, tensorboard=None)
+
+        class Absent:
+            def find_spec(self, name, *_):
+                if name in ("tensorboard", "tensorflow", "torch"):
+                    raise ModuleNotFoundError(name)
+
+        sys.meta_path.insert(0, Absent())
         import keras
         stock = keras.Model.make_train_function
         import outfeed_layers

@@ -94,7 +94,7 @@ def test_filters_are_substrings(keys, data):
 def test_an_empty_queue_gives_the_reason():
     queue = MaybeOutfeedQueue(filters="conv")
     queue.maybe_outfeed("dense", 1)
-    with pytest.raises(OutfeedError, match="filter 'conv'. The names are: 'dense'"):
+    with pytest.raises(OutfeedError, match=r"filter 'conv'. The names are: 'dense'"):
         queue.dequeue()
     queue.maybe_outfeed("conv", 1)
     with pytest.raises(OutfeedError, match="staged, but"):

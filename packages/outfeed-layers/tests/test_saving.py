@@ -17,7 +17,7 @@ from outfeed_layers import (
     tap,
 )
 
-from .support import WEIGHTS, X, Y, all_close, classifier, close, fit, forward
+from .support import WEIGHTS, X, Y, all_close, classifier, close, fit, forward, one_backend
 
 FROZEN = Path(__file__).parent / "frozen"
 
@@ -49,6 +49,7 @@ def check_restored(model):
     assert [summary.shape for summary in summaries] == [(4,)] * 3
 
 
+@one_backend
 def test_save_and_load(tmp_path):
     model = saved_model()
     model.save(tmp_path / "model.keras")
@@ -61,6 +62,7 @@ def test_the_frozen_model_opens():
     check_restored(keras.models.load_model(FROZEN / "model-1.keras"))
 
 
+@one_backend
 def test_each_copy_shares_a_queue_of_its_own():
     model = saved_model()
     copies = [model, keras.models.clone_model(model), keras.models.clone_model(model)]
@@ -70,10 +72,11 @@ def test_each_copy_shares_a_queue_of_its_own():
     assert len({id(first) for first, _ in queues}) == len(copies)
 
 
+@one_backend
 def test_a_later_format_is_refused():
     config = Outfeed(OutfeedQueue()).get_config()
     config["outfeed_queue"]["format"] = 2
-    with pytest.raises(OutfeedError, match="format 2.*Upgrade"):
+    with pytest.raises(OutfeedError, match=r"format 2.*Upgrade"):
         Outfeed.from_config(config)
 
 

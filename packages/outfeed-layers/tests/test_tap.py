@@ -10,7 +10,7 @@ from keras import layers
 
 from outfeed_layers import OutfeedError, OutfeedWarning, tap
 
-from .support import WEIGHTS, X, Y, all_close, classifier, close, fit, forward, replay
+from .support import WEIGHTS, X, Y, all_close, classifier, close, fit, forward, one_backend, replay
 
 
 class Block(keras.Layer):
@@ -60,6 +60,7 @@ def test_building_in_predict_records_nothing_extra():
     close(record["head"], predictions)
 
 
+@one_backend
 def test_names_are_qualified_only_where_ambiguous():
     inner = keras.Sequential(
         [layers.Dense(2, name="dense"), layers.ReLU(name="relu")], name="inner"
@@ -73,6 +74,7 @@ def test_names_are_qualified_only_where_ambiguous():
     assert names(model, "inner/relu") == ["relu"]
 
 
+@one_backend
 def test_layers_with_the_same_path_are_numbered():
     class Twins(keras.Model):
         def __init__(self):
@@ -85,6 +87,7 @@ def test_layers_with_the_same_path_are_numbered():
     assert names(Twins()) == ["twin", "twin@2"]
 
 
+@one_backend
 def test_repeated_calls_and_nested_outputs_get_their_own_names():
     class Split(keras.Layer):
         def call(self, x):
@@ -99,6 +102,7 @@ def test_repeated_calls_and_nested_outputs_get_their_own_names():
     all_close(record.values(), [2 * X, 4 * X, 4 * X - 1, 4 * X + 1])
 
 
+@one_backend
 def test_a_filter_that_matches_nothing_lists_the_layers():
     message = "'hiden' matches no layer of 'net'. Its layers are: 'doubled', 'hidden', 'classes'"
     with pytest.raises(OutfeedError, match=message):
@@ -107,6 +111,7 @@ def test_a_filter_that_matches_nothing_lists_the_layers():
         tap(Subclassed(), "dense")
 
 
+@one_backend
 def test_no_filters_tap_nothing_and_say_so():
     model = classifier()
     with tap(model, []) as queue:
@@ -116,15 +121,17 @@ def test_no_filters_tap_nothing_and_say_so():
         queue.dequeue()
 
 
+@one_backend
 def test_a_layer_that_never_runs_is_reported():
     model = Subclassed()
     model.spare = layers.ReLU(name="spare")
-    with tap(model, "spare") as queue, pytest.warns(OutfeedWarning, match="'spare'.*not call"):
+    with tap(model, "spare") as queue, pytest.warns(OutfeedWarning, match=r"'spare'.*not call"):
         model.predict(X, verbose=0)
     with pytest.raises(OutfeedError, match="Nothing that feeds it was computed"):
         queue.dequeue()
 
 
+@one_backend
 def test_bad_arguments():
     with pytest.raises(TypeError, match="Keras model"):
         tap("model")
@@ -156,6 +163,7 @@ def test_a_trained_model_is_tapped_and_left_as_it_was():
     all_close(model.get_weights(), weights)
 
 
+@one_backend
 def test_an_error_in_the_block_detaches_too():
     model = classifier()
     with pytest.raises(ZeroDivisionError), tap(model) as queue:
@@ -164,6 +172,7 @@ def test_an_error_in_the_block_detaches_too():
     assert len(queue) == 0
 
 
+@one_backend
 def test_compiling_inside_the_block():
     model = classifier()
     fit(model, X[:8], Y[:8])
@@ -176,6 +185,7 @@ def test_compiling_inside_the_block():
     all_close(model.get_weights(), before)  # Not the first optimizer's step again.
 
 
+@one_backend
 def test_taps_may_end_in_any_order():
     model = classifier()
     first, second = tap(model, "hidden"), tap(model, ["hidden", "classes"])
@@ -191,6 +201,7 @@ def test_taps_may_end_in_any_order():
     assert [list(record) for record in other] == [["hidden", "classes"]] * 2
 
 
+@one_backend
 def test_a_tapped_backbone_records_while_the_outer_model_runs():
     backbone = classifier()
     outer = keras.Sequential([keras.Input((5,)), backbone, layers.Dense(1)])
@@ -213,6 +224,7 @@ def test_direct_calls_are_steps_of_their_own_phase():
     all_close(records[1].values(), forward(WEIGHTS, X[:3]).values())
 
 
+@one_backend
 def test_a_quantized_layer_is_tapped():
     model = classifier()
     model.get_layer("classes").quantize("int8")

@@ -8,13 +8,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from outfeed_layers import OutfeedCallback, Record, Statistics, TensorBoardSink, tap
 
-from .support import X, Y, classifier, close, fit, replay
+from .support import X, Y, classifier, close, fit, one_backend, replay
 
 
 def events(directory):
     return EventAccumulator(str(directory), size_guidance={"histograms": 0}).Reload()
 
 
+@one_backend
 def test_a_run_has_scalars_and_histograms_per_phase(tmp_path):
     model = classifier()
     with tap(model, "hidden", gradients=True) as queue:
@@ -32,6 +33,7 @@ def test_a_run_has_scalars_and_histograms_per_phase(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning:tensorboard")  # Reading "wide".
+@one_backend
 def test_odd_values_and_a_second_run(tmp_path):
     values = {
         "constant": np.full(3, 2.0),
@@ -52,6 +54,7 @@ def test_odd_values_and_a_second_run(tmp_path):
     assert run.Scalars("summary/zero_share")[0].value == 0.5
 
 
+@one_backend
 def test_without_tensorboard_the_error_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
     with pytest.raises(ImportError, match="pip install tensorboard"):

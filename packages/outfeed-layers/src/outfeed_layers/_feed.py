@@ -83,14 +83,11 @@ def recorder_for(channel: Channel) -> Recorder | None:
 
 def reaches_host(channel: Channel) -> bool:
     """Whether a call outside a wrapped step has values to record. If not, note the reason."""
-    if call_stack.exporting():
+    if call_stack.exporting() or call_stack.building():
         return False
     if tensors.tracing():
         channel.missed = _UNWRAPPED
         channel.warn_once(_UNWRAPPED)
-        return False
-    if keras_layers.in_stateless_scope():  # Keras builds some models this way.
-        channel.missed = "Stateless calls outside `fit`, `evaluate` and `predict` are not recorded."
         return False
     return True
 

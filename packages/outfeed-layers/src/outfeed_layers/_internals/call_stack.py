@@ -18,6 +18,12 @@ def exporting() -> bool:
     return any(_module(frame).startswith(_EXPORTERS) for frame in _frames())
 
 
+def building() -> bool:
+    """On JAX, `predict` itself calls an unbuilt model once, with real data."""
+    names = (f.f_code.co_name for f in _frames() if _module(f) == "keras.src.backend.jax.trainer")
+    return next(names, None) in ("predict", "predict_on_batch")
+
+
 def in_tensorflow_transform() -> bool:
     """`tf.recompute_grad` and `tf.vectorized_map` trace a stand-in into the step's own graph."""
     return any(
