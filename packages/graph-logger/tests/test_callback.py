@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger
 from lightning_support import Classifier, Steps, batches, trainer
 from support import assert_nothing_left, expect, found, only, wires
 from torch import nn
+from torchmetrics import MeanMetric
 
 from graph_logger import Graph, GraphLogger, GraphLoggerWarning, RecordingError
 from graph_logger.recorder.tracer import Tracer
@@ -283,3 +284,20 @@ def test_bad_arguments():
         GraphLogger(name="a/b")
     with pytest.warns(GraphLoggerWarning, match="needs a WandbLogger"):
         fitted(Classifier(), GraphLogger(watch="all"))
+
+
+def test_metrics_are_neither_drawn_nor_uncalled():
+    class Measured(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.train_mean, self.validation_mean = MeanMetric(), MeanMetric()
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.train_mean.update(loss)
+            return loss
+
+    callback = GraphLogger(strict=True)
+    fitted(Measured(), callback)
+    assert not [node for node in callback.graph.nodes if "mean" in node.module]
+    assert not callback.graph.findings

@@ -1,5 +1,6 @@
 """`capture` and `record`: the two ways to a graph without Lightning."""
 
+import sys
 from types import TracebackType
 from typing import Any, Self
 
@@ -57,7 +58,7 @@ class Recording:
             raise RecordingError("this recording is already open. Call record(model) again.")
         self._graph = None
         self._watcher = Watcher(Inventory(self._model))
-        self._watcher.start(open_ended=True)
+        self._watcher.start(sys._getframe(1), open_ended=True)
         self._open = True
         return self
 

@@ -216,6 +216,7 @@ def test_compiled_code_shows_and_is_not_compiled_again(how):
     assert len(compilations) == 1
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("traced", [False, True])
 def test_scripted_submodule(traced):
     inner = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU())

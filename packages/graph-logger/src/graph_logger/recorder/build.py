@@ -51,7 +51,7 @@ def _build(tracer: Tracer) -> Graph:
         parameters.append(Parameter(name, like.shape, like.dtype, tensor.requires_grad))
     own = inventory.own_parameters
     modules = [_module(name, module, own[name]) for name, module in inventory.modules.items()]
-    calls = [Call(module, parent) for module, parent in tracer.calls]
+    calls = [Call(module, parent) for module, parent in tracer.stack.calls]
     kept = _kept(tracer.flow.steps)
     steps = [tracer.flow.steps[index] for index in kept]
     ids = {index: position for position, index in enumerate(kept)}
@@ -72,7 +72,7 @@ def _build(tracer: Tracer) -> Graph:
         parameters=tuple(parameters),
         findings=(),
     )
-    graph.findings = find_all(graph, steps)
+    graph.findings = find_all(graph, steps, inventory.modules)
     return graph
 
 

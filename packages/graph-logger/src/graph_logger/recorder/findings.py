@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from functools import cached_property
 
+from torch import nn
+
 from graph_logger.graph import Edge, Finding, Graph, Node
 from graph_logger.recorder.steps import Step
 
-_CONTAINERS = frozenset({"ModuleList", "ModuleDict", "ParameterList", "ParameterDict"})
 _DIFFERENTIABLE = ("float", "bfloat", "complex")
 
 
-def find_all(graph: Graph, steps: list[Step]) -> tuple[Finding, ...]:
+def find_all(graph: Graph, steps: list[Step], modules: dict[str, nn.Module]) -> tuple[Finding, ...]:
     """The findings of a graph whose nodes were built from `steps`."""
     readers: dict[str, list[int]] = {}
     for node in graph.nodes:
@@ -21,7 +22,7 @@ def find_all(graph: Graph, steps: list[Step]) -> tuple[Finding, ...]:
         *_parameters(graph, reach, readers),
         *_unregistered(graph, steps),
         *_detached_paths(graph, reach),
-        *_uncalled_modules(graph, readers),
+        *_uncalled_modules(graph, readers, modules),
         *_lost_edges(graph),
     )
 
@@ -121,10 +122,13 @@ def _detached_paths(graph: Graph, reach: _Reach) -> Iterator[Finding]:
         yield Finding("detached_path", place, cause, tuple(nodes))
 
 
-def _uncalled_modules(graph: Graph, readers: dict[str, list[int]]) -> Iterator[Finding]:
+def _uncalled_modules(
+    graph: Graph, readers: dict[str, list[int]], modules: dict[str, nn.Module]
+) -> Iterator[Finding]:
     """The outermost modules of which nothing ran and nothing was read."""
     used = {call.module for call in graph.calls}
-    used.update(n.name.rpartition(".")[0] for n in graph.nodes if n.kind in ("buffer", "update"))
+    held = (node.name for node in graph.nodes if node.kind in ("buffer", "update", "constant"))
+    used.update(name.rpartition(".")[0] for name in held)
     used.update(name.rpartition(".")[0] for name in readers)
     active = {""}
     for name in used:
@@ -136,9 +140,18 @@ def _uncalled_modules(graph: Graph, readers: dict[str, list[int]]) -> Iterator[F
         inside_settled = bool(module.name) and module.name.rpartition(".")[0] in settled
         if inside_settled or (module.name in active and module.defined_in == "torch.jit"):
             settled.add(module.name)  # Calls within TorchScript cannot be seen.
-        elif module.name not in active and module.type not in _CONTAINERS:
+        elif module.name not in active and _expects_a_call(modules[module.name]):
             settled.add(module.name)
             yield Finding("uncalled_module", module.name, "never called")
+
+
+def _expects_a_call(module: nn.Module) -> bool:
+    """Not containers, which have no `forward`; nor metrics, which each serve one stage of a run."""
+    if any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__):
+        return False
+    return "forward" in vars(module) or any(
+        "forward" in vars(base) for base in type(module).__mro__ if base is not nn.Module
+    )
 
 
 def _lost_edges(graph: Graph) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """The names of a model's modules, parameters and buffers."""
 
 from collections.abc import Iterator
+from weakref import ref
 
 from torch import Tensor, nn
 
@@ -26,7 +27,9 @@ class Inventory:
         self.parameter_names: dict[int, str] = {}
         self.own_parameters: dict[str, tuple[str, ...]] = {}
         self.buffers: dict[int, tuple[str, Tensor]] = {}
+        self._attributes: dict[int, tuple[str, ref[Tensor]]] | None = None
         self.scan()
+        self.types: set[type] = set(map(type, self.modules.values()))
 
     def scan(self) -> None:
         """Add the parts that the model has gained since the last scan."""
@@ -73,15 +76,21 @@ class Inventory:
                     yield join(path, name), buffer
 
     def attribute_name(self, tensor: Tensor, path: str) -> str | None:
-        """The plain attribute that holds the tensor, in the module at `path` or one above it."""
+        """The plain attribute that holds the tensor, best in the module at `path` or above it."""
         while True:
-            for key, value in vars(self.modules[path]).items():
-                if value is tensor:
-                    return join(path, key)
-                if key not in _MODULE_MACHINERY and isinstance(value, list | tuple | dict):
-                    for name, held in tensors_in(value, key, objects=False):
-                        if held is tensor:
-                            return join(path, name)
+            for name, held in self._plain_tensors(path):
+                if held is tensor:
+                    return name
             if not path:
-                return None
+                break
             path = path.rpartition(".")[0]
+        if self._attributes is None:  # Searched once, so that many misses stay cheap.
+            found = [entry for module in self.modules for entry in self._plain_tensors(module)]
+            self._attributes = {id(held): (name, ref(held)) for name, held in reversed(found)}
+        entry = self._attributes.get(id(tensor))
+        return entry[0] if entry is not None and entry[1]() is tensor else None
+
+    def _plain_tensors(self, path: str) -> Iterator[tuple[str, Tensor]]:
+        for key, value in vars(self.modules[path]).items():
+            if key not in _MODULE_MACHINERY and isinstance(value, (Tensor, list, tuple, dict)):
+                yield from tensors_in(value, join(path, key), objects=False)

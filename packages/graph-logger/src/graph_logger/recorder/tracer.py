@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from graph_logger.recorder import internals, sites
+from graph_logger.recorder.calls import CallStack
 from graph_logger.recorder.flow import Flow
 from graph_logger.recorder.inventory import Inventory
 from graph_logger.recorder.ops import Op
@@ -29,8 +30,7 @@ class Tracer:
         self.inventory = inventory
         self.flow = Flow()
         self.origins = Origins(inventory, self.flow)
-        self.calls: list[tuple[str, int | None]] = []
-        self.call: int | None = None
+        self.stack = CallStack(inventory)
         self.grad_expected = torch.is_grad_enabled()
         self.strangers_are_inputs = False
         self._from_functions: set[int] = set()
@@ -38,11 +38,6 @@ class Tracer:
         for name, parameter in inventory.parameters.items():
             if not is_lazy(parameter):
                 self.flow.values[id(parameter)] = (ref(parameter), (), parameter.shape, -1, name)
-
-    @property
-    def module(self) -> str:
-        """The path of the innermost running module."""
-        return "" if self.call is None else self.calls[self.call][0]
 
     def read(self, tensor: Tensor, step: Step, shape_only: bool = False) -> None:
         """Make the tensor an input of the step."""
@@ -52,7 +47,7 @@ class Tracer:
             value = self._first_value(tensor, step)
         elif self._from_functions and id(tensor) in self._from_functions and not step.shielded:
             self._from_functions.remove(id(tensor))
-            value = self.origins.complete_function(tensor, value, step, self.module)
+            value = self.origins.complete_function(tensor, value, step, self.stack.module)
         if flow.writes:
             value = flow.with_writes(tensor, value)
         step.input_shapes.append(value[2])
@@ -66,13 +61,13 @@ class Tracer:
 
     def _first_value(self, tensor: Tensor, step: Step) -> Value:
         is_input = self.strangers_are_inputs
-        return self.origins.explain(tensor, step, self.module, may_be_input=is_input)
+        return self.origins.explain(tensor, step, self.stack.module, may_be_input=is_input)
 
     def begin(
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], site: sites.Site, chore: bool
     ) -> Step:
         """Read an op's arguments, before it runs and perhaps changes them."""
-        step = Step("op", op.name, self.call, site)
+        step = Step("op", op.name, self.stack.current, site)
         if chore:
             step.chore = True
         if not torch.is_grad_enabled():

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from threading import get_ident
+from types import FrameType
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self._inventory = inventory
         self._tracer = Tracer(inventory)
+        self._stack = self._tracer.stack
         self._before_write = before_write
         self._thread = get_ident()
         self._cleanup = ExitStack()
@@ -54,8 +56,7 @@ class Watcher(TorchFunctionMode):
         self._script_start = 0
         # Compilation can be paused only once its module is loaded, which the pass itself may do.
         self._may_compile = not internals.compiler_is_loaded()
-        self._types = {type(module) for module in inventory.modules.values()}
-        self._scripted = {kind for kind in self._types if issubclass(kind, torch.jit.ScriptModule)}
+        self._scripted = {t for t in inventory.types if issubclass(t, torch.jit.ScriptModule)}
 
     def watch(
         self,
@@ -68,7 +69,7 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         """Call the function, with its arguments as the inputs and its result as the outputs."""
         self._safely(self._add_inputs, signature_of, args, kwargs)
-        self.start(open_ended=False)
+        self.start(sys._getframe(), open_ended=False)
         try:
             result = function(*args, **kwargs)
             self._safely(self._add_result, result, returns_loss)
@@ -76,8 +77,9 @@ class Watcher(TorchFunctionMode):
             self.stop()
         return result
 
-    def start(self, *, open_ended: bool) -> None:
-        """Begin to watch. If `open_ended`, the model's own calls give the inputs and outputs."""
+    def start(self, frame: FrameType, *, open_ended: bool) -> None:
+        """Watch what `frame` runs. If `open_ended`, the model's calls give inputs and outputs."""
+        self._stack.restart(frame)
         self._open_ended = self._tracer.strangers_are_inputs = open_ended
         try:
             self._install()
@@ -90,7 +92,7 @@ class Watcher(TorchFunctionMode):
         enter(internals.hooks_on_all_modules(self._enter_module, self._leave_module))
         enter(register_optimizer_step_pre_hook(lambda *_: setattr(self, "_stepping", True)))
         enter(register_optimizer_step_post_hook(lambda *_: setattr(self, "_stepping", False)))
-        if any(issubclass(kind, internals.FAST_PATH_MODULES) for kind in self._types):
+        if any(issubclass(kind, internals.FAST_PATH_MODULES) for kind in self._inventory.types):
             enter(internals.fast_paths_kept(self))
         # Only a hook on the module itself gets keyword arguments before the call. One of these
         # types rejects such a hook, and the other gives up its fused kernel for it.
@@ -104,6 +106,7 @@ class Watcher(TorchFunctionMode):
     def stop(self) -> None:
         """Remove the mode and every hook."""
         self._cleanup.close()
+        self._stack.restart(None)
         self._safely(self._tracer.add_updates)
         self._tracer.flow.values.clear()
 
@@ -138,6 +141,7 @@ class Watcher(TorchFunctionMode):
                     if written and self._before_write is not None:
                         self._before_write(written)
                 site, role = locate(sys._getframe(1))
+                self._stack.follow(sys._getframe(1))
                 if op.backward:
                     self._add_losses(args[0])
                 elif not (role == IGNORED or self._error or (self._stepping and self._is_update())):
@@ -165,7 +169,7 @@ class Watcher(TorchFunctionMode):
 
     def _is_update(self) -> bool:
         """Within an optimizer's step: whether this is its own arithmetic, and not the closure."""
-        return not torch.is_grad_enabled() and self._tracer.call is None
+        return not torch.is_grad_enabled() and self._stack.current is None
 
     def _safely(self, note: Callable[..., object], *args: Any) -> None:
         if self._error is None:
@@ -180,14 +184,14 @@ class Watcher(TorchFunctionMode):
         # Module hooks also fire on other threads, and when a backward pass recomputes.
         if name is None or self._in_op or get_ident() != self._thread:
             return
-        tracer = self._tracer
-        if name:
-            tracer.calls.append((name, tracer.call))
-            tracer.call = len(tracer.calls) - 1
-        else:
+        try:
+            self._stack.enter(name, sys._getframe(1))
+        except Exception as error:
+            self._error = self._error or error
+        if not name:
             self._root_depth += 1
             if self._open_ended and self._root_depth == 1:
-                tracer.grad_expected = torch.is_grad_enabled()
+                self._tracer.grad_expected = torch.is_grad_enabled()
                 self._safely(self._add_inputs, module.forward, args, {})
         if type(module) in self._scripted:
             self._script_start = next_sequence_number()
@@ -206,15 +210,13 @@ class Watcher(TorchFunctionMode):
         returned = len(rest) == 2  # After an exception, PyTorch leaves out the keywords.
         if returned and type(module) in self._scripted:
             self._safely(self._add_script, module, (args, rest[0]), rest[1], sys._getframe(1))
-        tracer = self._tracer
+        self._stack.leave(name)
         if not name:
             self._root_depth -= 1
             if self._root_depth == 0:
-                tracer.strangers_are_inputs = self._open_ended
+                self._tracer.strangers_are_inputs = self._open_ended
                 if returned and self._open_ended:
                     self._safely(self._add_result, rest[1], False)
-        elif tracer.call is not None and tracer.calls[tracer.call][0] == name:
-            tracer.call = tracer.calls[tracer.call][1]
 
     def _add_script(self, module: nn.Module, arguments: Any, result: Any, frame: Any) -> None:
         """TorchScript runs outside Python, so the whole call is one op."""
