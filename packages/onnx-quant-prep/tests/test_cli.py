@@ -184,3 +184,19 @@ def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"onnx-quant-prep {__version__}\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on a file's size to set")
+@pytest.mark.parametrize(("limit", "message"), [(4000, "Set TMPDIR"), (12_000, "cannot write")])
+def test_a_full_disk_exits_2_and_leaves_nothing(limit, message, capsys):
+    import resource
+
+    before, limits = snapshot(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
+    try:
+        code = main([*QUANTIZE, "-q"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert code == 2
+    assert message in capsys.readouterr().err
+    assert snapshot() == before

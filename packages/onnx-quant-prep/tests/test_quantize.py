@@ -80,6 +80,12 @@ def test_whatever_is_returned_holds_on_new_data(target, seed, format):
         assert decibels(*outputs) >= target
 
 
+def test_few_samples_get_a_static_grid_that_new_data_fits():
+    result = quantize(mlp(), X, format="qdq")
+    assert len(result.quantized_nodes) == 3
+    assert sqnr(mlp(), result.model, x=normal(2000, 64)) > 30
+
+
 def test_held_out_rows_can_veto_the_search():
     """Every second batch has an outlier that the search never sees."""
     model = parse(
@@ -404,3 +410,9 @@ def test_analyze_reports_a_target_out_of_reach():
     assert (found.quantized_nodes, found.speedup) == ({}, None)
     assert "out of reach" in str(found)
     assert len(found.nodes) == 3
+
+
+def test_a_node_that_would_pass_alone_is_not_called_too_sensitive():
+    result = quantize(mlp(), X, min_sqnr=39)
+    assert result.float_nodes
+    assert all("no room" in reason for reason in result.float_nodes.values())

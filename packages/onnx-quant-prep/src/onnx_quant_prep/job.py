@@ -69,7 +69,7 @@ class Job:
             try:
                 result = self._conclude(bench, found)
             except TargetNotMetError as error:
-                analysis = Analysis(**self._basics(node_reports(found, {})))
+                analysis = Analysis(**self._basics(node_reports(found, {}, bench.target.min_sqnr)))
                 analysis.curve, analysis.float_seconds = curve(found, None), found.float_seconds
                 analysis.notes.append(str(error)[0].upper() + str(error)[1:])
                 return analysis
@@ -123,7 +123,8 @@ class Job:
         if not any(trial.is_int8 for trial in found.trials):
             raise _nothing_to_quantize([each.reason for each in found.skipped])
         chosen, score = found.searcher.search()
-        result = self._result(chosen.plan, node_reports(found, chosen.choice))
+        nodes = node_reports(found, chosen.choice, bench.target.min_sqnr)
+        result = self._result(chosen.plan, nodes)
         result.curve = curve(found, chosen)
         self._measure(result, bench, score)
         return result

@@ -2,9 +2,11 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 
+from onnx_quant_prep.errors import InputError, first_line
 from onnx_quant_prep.graph.index import Array
 
 
@@ -17,8 +19,15 @@ class Spool:
 
     def append(self, batch: Mapping[str, Array]) -> None:
         self._entries.append((self._file.seek(0, 2), tuple(batch)))
-        for array in batch.values():
-            np.save(self._file, array, allow_pickle=False)
+        try:
+            for array in batch.values():
+                np.save(self._file, array, allow_pickle=False)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"cannot keep the samples in {tempfile.gettempdir()}: {first_line(error)}. "
+                "Set TMPDIR to a folder with more room, or give fewer samples."
+            ) from error
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -32,4 +41,5 @@ class Spool:
         return (self[position] for position in range(len(self)))
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # A full disk, which `append` has reported.
+            self._file.close()

@@ -75,11 +75,14 @@ class Statistics:
         """How far new data may exceed each channel's extremes.
 
         A channel that already overshoots `usual_peak` has a heavy tail, like a feature detector
-        that fires on few images. Its growth is extended as a power law of the row count.
+        that fires on few images. Its growth is extended as a power law of the row count. Even
+        without such a tail, the largest of n values grows as the root of log n.
         """
+        seen, covered = (math.log(rows * len(self.low) + 1) for rows in (self.count, _COVERED_ROWS))
+        least = max(math.sqrt(covered / seen), _LEAST_HEADROOM)
         overshoot = np.maximum(self.peak / np.maximum(self.usual_peak, 1e-30), 1)
         exponent = max(math.log(_COVERED_ROWS) / math.log(self.count + 1) - 1, 0)
-        headroom: Array = np.minimum(_LEAST_HEADROOM * overshoot**exponent, _MOST_HEADROOM)
+        headroom: Array = np.minimum(least * overshoot**exponent, _MOST_HEADROOM)
         return headroom
 
 

@@ -16,7 +16,7 @@ def skipped_reports(skipped: list[Skipped]) -> list[NodeReport]:
     return [NodeReport(s.node.name, s.node.op_type, s.module, reason=s.reason) for s in skipped]
 
 
-def node_reports(study: Study, choice: Choice) -> list[NodeReport]:
+def node_reports(study: Study, choice: Choice, min_sqnr: float | None) -> list[NodeReport]:
     """Ranked by noise per gain, worst first. Nodes that were not tried come last."""
     by_unit: dict[Unit, list[Trial]] = defaultdict(list)
     for trial in study.trials:
@@ -28,7 +28,7 @@ def node_reports(study: Study, choice: Choice) -> list[NodeReport]:
     shown = [choice.get(unit) or max(trials, key=worth) for unit, trials in by_unit.items()]
     reports = []
     for trial in sorted(shown, key=worth):
-        reason = None if trial.unit in choice else _reason(trial, study)
+        reason = None if trial.unit in choice else _reason(trial, study, min_sqnr)
         for site in trial.unit:
             scheme = None if reason else str(trial.plan[site.name])
             figures = trial.sqnr, trial.seconds_saved / len(trial.unit)
@@ -37,10 +37,12 @@ def node_reports(study: Study, choice: Choice) -> list[NodeReport]:
     return reports + skipped_reports(study.skipped)
 
 
-def _reason(trial: Trial, study: Study) -> str:
+def _reason(trial: Trial, study: Study, min_sqnr: float | None) -> str:
     if study.gain(trial) <= 0:
         return "slower in INT8"
-    return f"too sensitive for the target: alone it gives {trial.sqnr:.1f} dB"
+    if min_sqnr is not None and trial.sqnr < min_sqnr:
+        return f"too sensitive for the target: alone it gives {trial.sqnr:.1f} dB"
+    return f"the target leaves no room for its error: alone it gives {trial.sqnr:.1f} dB"
 
 
 def curve(study: Study, chosen: Candidate | None) -> list[CurvePoint]:
