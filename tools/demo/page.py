@@ -3,6 +3,7 @@
 import base64
 import io
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import matplotlib
@@ -25,7 +26,7 @@ ARTIFACTS = {
     "tensorboard": "histograms and the graph: pass this folder to tensorboard --logdir",
 }
 GREY = "#7d8590"  # Legible on a light page and on a dark one.
-STYLE = {
+STYLE: dict[Any, Any] = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor"], GREY),
     **dict.fromkeys(["xtick.color", "ytick.color"], GREY),
     **dict.fromkeys(["axes.spines.top", "axes.spines.right", "legend.frameon"], False),

@@ -17,10 +17,11 @@ def table(results: Results) -> list[list[str]]:
 
 def _rows(model: str, measure: str, quantized: Quantized) -> list[list[str]]:
     before, after, result = quantized.before, quantized.after, quantized.result
-    sizes = [f"{size / 1e3:,.0f} kB" for size in (result.original_bytes, result.quantized_bytes)]
-    shrink = result.original_bytes / result.quantized_bytes
+    assert result.quantized_bytes is not None
     assert result.float_seconds is not None
     assert result.quantized_seconds is not None
+    sizes = [f"{size / 1e3:,.0f} kB" for size in (result.original_bytes, result.quantized_bytes)]
+    shrink = result.original_bytes / result.quantized_bytes
     times = [f"{1e3 * time:.2f} ms" for time in (result.float_seconds, result.quantized_seconds)]
     ratio = result.float_seconds / result.quantized_seconds
     speed = f"{ratio:.2f}× faster" if ratio >= 1 else f"{1 / ratio:.2f}× slower"
