@@ -31,6 +31,7 @@ if keras.backend.backend() == "tensorflow":
 FRAMEWORK_WARNINGS = [
     "__array__ implementation doesn't accept a copy keyword:DeprecationWarning",
     "You are using the legacy TorchScript-based ONNX export:DeprecationWarning",
+    "The feature will be removed:DeprecationWarning",  # Inside `torch.onnx.export`.
     "The `native_serialization` parameter is deprecated:DeprecationWarning",
     "`torch.jit.script_method` is deprecated:DeprecationWarning",
 ]

@@ -16,6 +16,7 @@ from .support import (
     all_close,
     classifier,
     close,
+    describes,
     every_mode,
     fit,
     replay,
@@ -169,12 +170,17 @@ def test_bfloat16_keeps_its_type():
 
 
 @pytest.mark.backends("torch")
-def test_later_work_in_place_changes_neither_value_nor_gradient():
+@pytest.mark.parametrize("statistics", [False, True])
+def test_later_work_in_place_changes_neither_value_nor_gradient(statistics):
     class InPlace(keras.Layer):
         def call(self, x):
             return x.mul_(3)
 
     dense = layers.Dense(5, kernel_initializer="identity", name="dense")
-    record = one_step(keras.Sequential([keras.Input((5,)), dense, InPlace()]))
-    close(record["dense"], X[:4])
-    close(record["dense_grad"], np.full((4, 5), 3 / 4))
+    model = keras.Sequential([keras.Input((5,)), dense, InPlace()])
+    model.compile("sgd", summed)
+    with tap(model, "dense", gradients=True, statistics=statistics) as queue:
+        model.train_on_batch(X[:4], X[:4])
+    (record,), same = queue, describes if statistics else close
+    same(record["dense"], X[:4])
+    same(record["dense_grad"], np.full((4, 5), 3 / 4))

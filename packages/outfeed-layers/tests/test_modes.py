@@ -8,6 +8,7 @@ import pytest
 from keras import layers
 
 from outfeed_layers import Outfeed, OutfeedOptimizer, OutfeedQueue, tap
+from outfeed_layers._backends import tensors
 
 from .support import (
     BATCH,
@@ -120,8 +121,9 @@ def test_dropout_and_batch_norm_train_as_in_an_untapped_run(mode):
 
 
 @every_mode
-def test_statistics_inside_the_compiled_step(mode):
+def test_statistics_inside_the_compiled_step(mode, monkeypatch):
     """Long executions reduce as an accelerator does, instead of with NumPy."""
+    monkeypatch.setattr(tensors, "at_hand", lambda tensor: False)
     noise = np.random.default_rng(0).normal(size=(4, 6)).astype("float32")
     mixed = noise.copy()
     mixed[0, :3], mixed[3, :2] = [np.nan, np.inf, 0], [-np.inf, np.nan]
@@ -216,15 +218,13 @@ def test_a_dataset_of_unknown_length_ends_the_epoch(per_execution):
 def test_torch_compile():
     import torch
 
-    steps, weights = replay()
     model = classifier(jit_compile=True)
     # Dynamo is what rewrites the hooks. Inductor would only add a C++ build.
     with (
         torch.compiler.set_stance(force_backend="aot_eager"),
         tap(model, OUTPUTS, gradients=True) as queue,
     ):
-        fit(model)
-    for record, values in zip(queue, steps, strict=True):
+        fit(model, X[:16], Y[:16])  # A short batch would compile it all again.
+    for record, values in zip(queue, replay()[0][:2], strict=True):
         assert list(record) == OUTPUTS + GRADIENTS
         all_close(record.values(), [values[name] for name in record])
-    all_close(model.get_weights(), weights)

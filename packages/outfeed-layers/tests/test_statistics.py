@@ -35,6 +35,22 @@ def test_std_is_accurate_at_any_offset_and_scale(offset, scale):
     assert Statistics.of(array).std == pytest.approx(array.astype("float64").std(), 1e-4, abs=0)
 
 
+@pytest.mark.parametrize("odd", [0.0, -0.0, -1.0, 1e-40, np.inf, -np.inf, np.nan, -np.nan])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_one_odd_value_is_seen_in_any_part_of_a_large_array(odd, sign):
+    array = sign * np.random.default_rng(0).uniform(0.01, 1, 2**20 + 5000).astype("float32")
+    for place in (7, -1):
+        changed = array.copy()
+        changed[place] = odd
+        describes(Statistics.of(changed), changed, 1e-5)
+
+
+def test_the_layout_in_memory_does_not_matter():
+    array = np.maximum(np.random.default_rng(0).normal(size=(90, 100)), 0).astype("float32")
+    for view in (array.T, array[::-2, 1::3], np.broadcast_to(array[0], (50, 100))):
+        describes(Statistics.of(view), view, 1e-5)
+
+
 def test_bfloat16():
     summary = Statistics.of(np.array([0, 1, 2, 5], ml_dtypes.bfloat16))
     assert (summary.mean, summary.zero_share) == (2, 0.25)

@@ -94,7 +94,7 @@ def reaches_host(channel: Channel) -> bool:
 
 def _on_host(channel: Channel, value: Any) -> Any:
     if keras.ops.is_tensor(value) or isinstance(value, keras.Variable):
-        array = tensors.to_numpy(tensors.capture(value, tensors.current_scope()))
+        array = tensors.to_numpy(tensors.snapshot(tensors.capture(value, tensors.current_scope())))
     else:
         array = np.array(value)
         if not np.can_cast(array.dtype, np.longdouble):

@@ -82,7 +82,7 @@ class Parcel:
         """Move the values to the host, which frees the device's memory."""
         content = self._content
         if not isinstance(content, Record):
-            self._content = content = self._unpack([tensors.to_numpy(part) for part in content])
+            self._content = content = self._unpack([_on_host(part) for part in content])
         return content
 
     def _unpack(self, arrays: list[Any]) -> Record:
@@ -130,6 +130,10 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
     """Some backends' arrays cannot be written without a copy, so none can."""
     array.flags.writeable = False
     return array
+
+
+def _on_host(part: Any) -> Any:
+    return part if isinstance(part, Statistics) else tensors.to_numpy(part)
 
 
 def _unpack_statistics(moments: NDArray[Any], counts: NDArray[Any]) -> list[Statistics]:

@@ -12,6 +12,7 @@ from outfeed_layers._errors import OutfeedError, Unrecordable
 from outfeed_layers._names import listing, unused
 from outfeed_layers._options import Phase
 from outfeed_layers._parcel import Cargo, Kind, Manifest
+from outfeed_layers._statistics import Statistics
 
 _MOST_STEPS_HELD = 8
 
@@ -26,8 +27,7 @@ def current_recorder() -> "Recorder | None":
 @dataclass
 class _Entry:
     kind: Kind
-    tensor: Any
-    scale: Any = None
+    value: Any  # A tensor, or its `Statistics` if they could be taken at once.
 
 
 @dataclass
@@ -74,7 +74,14 @@ class Recorder:
         """Keep a tensor, and return the name it got. Raises `Unrecordable`."""
         entries = self._entries[channel]
         name = unused(name, entries)
-        entries[name] = _Entry(kind, self.capture(tensor), scale)
+        value = tensors.capture(tensor, self._scope)
+        if scale is not None:
+            value = tensors.unscale(value, scale)
+        if channel.options.statistics and _reduces_at_once(entries, value):
+            value = Statistics.of(tensors.to_numpy(value))
+        elif scale is None:
+            value = tensors.snapshot(value)
+        entries[name] = _Entry(kind, value)
         return name
 
     def holds(self, channel: Channel) -> bool:
@@ -82,11 +89,11 @@ class Recorder:
 
     def capture(self, tensor: Any) -> Any:
         """The tensor's value in a form that the step can return. Raises `Unrecordable`."""
-        return tensors.capture(tensor, self._scope)
+        return tensors.snapshot(tensors.capture(tensor, self._scope))
 
     def probe(self, channel: Channel, name: str, tensor: Any) -> Any:
         """A stand-in for the tensor just added as `name`, which records its gradient."""
-        probe = _Probe(channel, name, self._entries[channel][name].tensor)
+        probe = _Probe(channel, name, tensors.capture(tensor, self._scope))
         self._probes.append(probe)
 
         def report(gradient: Any) -> None:
@@ -96,11 +103,11 @@ class Recorder:
             except Unrecordable as reason:
                 raise OutfeedError(f"The gradient of {name!r} {reason}") from None
 
-        return tensors.probe(tensor, self._trainable_weight(), report)
+        return tensors.probe(tensor, self._trainable_weight, report)
 
     def probe_again(self, tensor: Any) -> Any:
         """The same stand-in without the record: a recomputation must repeat the same graph."""
-        return tensors.probe(tensor, self._trainable_weight(), lambda gradient: None)
+        return tensors.probe(tensor, self._trainable_weight, lambda gradient: None)
 
     def finish(self) -> Cargo:
         """The step's extra outputs."""
@@ -127,10 +134,7 @@ class Recorder:
     def _pack(self, channel: Channel, entries: dict[str, _Entry]) -> tuple[Manifest, list[Any]]:
         names = sorted(entries, key=lambda name: entries[name].kind)
         kinds = [entries[name].kind for name in names]
-        outputs = [
-            entry.tensor if entry.scale is None else tensors.unscale(entry.tensor, entry.scale)
-            for entry in map(entries.__getitem__, names)
-        ]
+        outputs = [entries[name].value for name in names]
         summarised = channel.options.statistics and not self._numpy_reduces(outputs[0])
         if summarised:
             outputs = list(tensors.summarise(outputs))
@@ -141,13 +145,16 @@ class Recorder:
         manifest = Manifest(channel, names, kinds, summarised, scale is not None, flag is not None)
         return manifest, outputs
 
-    def _numpy_reduces(self, tensor: Any) -> bool:
+    def _numpy_reduces(self, value: Any) -> bool:
         """Where the device is the CPU, NumPy reads the same memory, several times as fast.
 
-        But it gets its turn only after an execution, and the tensors are held until then.
+        But a compiled step gives it its turn only after an execution, and holds the tensors
+        until then.
         """
+        if isinstance(value, Statistics):
+            return True
         held = getattr(self._model, "steps_per_execution", 1)
-        return held <= _MOST_STEPS_HELD and tensors.on_cpu(tensor)
+        return held <= _MOST_STEPS_HELD and tensors.on_cpu(value)
 
     def _trainable_weight(self) -> Any:
         if self._anchor is None:
@@ -159,3 +166,9 @@ class Recorder:
                 )
             self._anchor = weights[0]
         return self._anchor
+
+
+def _reduces_at_once(entries: dict[str, _Entry], tensor: Any) -> bool:
+    """The step's first tensor decides for all, since a manifest has one layout."""
+    first = next(iter(entries.values()), None)
+    return tensors.at_hand(tensor) if first is None else isinstance(first.value, Statistics)

@@ -43,15 +43,18 @@ class Tensors(Protocol):
         """What `capture` needs to know of the step that is starting."""
 
     def capture(self, tensor: Any, scope: Any) -> Any:
-        """The tensor's present value, fit to be returned by the step. Raises `Unrecordable`."""
+        """The tensor in a form that the step can return. Raises `Unrecordable`."""
+
+    def snapshot(self, tensor: Any) -> Any:
+        """A captured tensor's present value, safe from later work in place."""
 
     def differentiable(self, tensor: Any) -> bool:
         """Whether the tensor is dense and floating-point."""
 
-    def probe(self, tensor: Any, weight: Any, report: Callable[[Any], None]) -> Any:
+    def probe(self, tensor: Any, weight: Callable[[], Any], report: Callable[[Any], None]) -> Any:
         """An identity that hands its gradient to `report`.
 
-        It seems to depend on the trainable `weight`, so that the backward pass reaches it even
+        It seems to depend on the trainable `weight()`, so that the backward pass reaches it even
         where no trainable weight comes before it.
         """
 
@@ -65,6 +68,9 @@ class Tensors(Protocol):
 
     def on_cpu(self, tensor: Any) -> bool:
         """Whether the tensor is sure to be computed in the host's memory."""
+
+    def at_hand(self, tensor: Any) -> bool:
+        """Whether NumPy can read the tensor in the middle of the step, with no copy or wait."""
 
     def summarise(self, values: list[Any]) -> tuple[Any, Any]:
         """The moments and the counts that `Manifest` describes."""

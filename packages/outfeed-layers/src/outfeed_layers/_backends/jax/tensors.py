@@ -40,11 +40,15 @@ def capture(tensor: Any, scope: Any) -> Any:
     return tensor
 
 
+def snapshot(tensor: Any) -> Any:
+    return tensor
+
+
 def differentiable(tensor: Any) -> bool:
     return isinstance(tensor, jax.Array) and bool(jnp.issubdtype(tensor.dtype, jnp.floating))
 
 
-def probe(tensor: Any, weight: Any, report: Callable[[Any], None]) -> Any:
+def probe(tensor: Any, weight: Callable[[], Any], report: Callable[[Any], None]) -> Any:
     def backward(_: None, gradient: Any) -> tuple[Any, None]:
         report(gradient)
         return gradient, None
@@ -53,7 +57,7 @@ def probe(tensor: Any, weight: Any, report: Callable[[Any], None]) -> Any:
     identity.defvjp(lambda value, anchor: (value, None), backward)
     # Outside a stateless scope, Keras has emptied the variables for the length of the run.
     anchored = not jax_tracers.is_differentiated(tensor) and keras_layers.in_stateless_scope()
-    stand_in = identity(tensor, weight.value if anchored else None)
+    stand_in = identity(tensor, weight().value if anchored else None)
     keras_layers.copy_mask(tensor, stand_in)
     return stand_in
 
@@ -73,6 +77,10 @@ def sum_over_replicas(gradients: list[Any]) -> list[Any]:
 
 def on_cpu(tensor: Any) -> bool:
     return bool(jax.default_backend() == "cpu")
+
+
+def at_hand(tensor: Any) -> bool:
+    return False
 
 
 def nbytes(tensor: Any) -> int:

@@ -11,7 +11,7 @@ from outfeed_layers._internals import keras_layers, keras_tensorflow
 _SMALLEST_SLOPE = 1e-30
 
 
-def probe(tensor: Any, weight: Any, report: Callable[[Any], None]) -> Any:
+def probe(tensor: Any, weight: Callable[[], Any], report: Callable[[Any], None]) -> Any:
     """Keras's cross-entropies bypass a softmax or sigmoid and read its logits.
 
     To train as without the probe, the stand-in has to offer logits too. The gradient that
@@ -31,7 +31,7 @@ def probe(tensor: Any, weight: Any, report: Callable[[Any], None]) -> Any:
 
         return [tf.identity(value) for value in values], backward
 
-    outputs = tf.custom_gradient(identity)(tf.convert_to_tensor(weight.value), *inputs)
+    outputs = tf.custom_gradient(identity)(tf.convert_to_tensor(weight().value), *inputs)
     stand_in = outputs[0]
     keras_layers.copy_mask(tensor, stand_in)
     if logits is not None:

@@ -44,6 +44,10 @@ def capture(tensor: Any, scope: Any) -> Any:
     return tensor
 
 
+def snapshot(tensor: Any) -> Any:
+    return tensor
+
+
 def differentiable(tensor: Any) -> bool:
     return isinstance(tensor, tf.Tensor) and bool(tensor.dtype.is_floating)
 
@@ -67,6 +71,10 @@ def sum_over_replicas(gradients: list[Any]) -> list[Any]:
 
 def on_cpu(tensor: Any) -> bool:
     return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+
+
+def at_hand(tensor: Any) -> bool:
+    return False
 
 
 def nbytes(tensor: Any) -> int:

@@ -1,5 +1,6 @@
 """`interface.Tensors` for PyTorch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,23 +39,31 @@ def capture(tensor: Any, scope: None) -> Any:
         raise Unrecordable(NESTED)
     if tensor.is_complex():
         raise Unrecordable(wrong_type(f"of type {tensor.dtype}"))
-    # A copy, since later layers may work in place.
-    return tensor.detach().to_dense() if tensor.is_sparse else tensor.detach().clone()
+    return tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
+
+
+def snapshot(tensor: Any) -> Any:
+    return tensor.clone()
 
 
 def differentiable(tensor: Any) -> bool:
     return bool(tensor.is_floating_point())
 
 
-def probe(tensor: Any, weight: Any, report: Callable[[Any], None]) -> Any:
+def probe(tensor: Any, weight: Callable[[], Any], report: Callable[[Any], None]) -> Any:
     # A hook on the tensor itself would be wrong for a layer that returns its input: it would
     # also see the gradient from that input's other uses.
-    anchored: Any = _Anchored.apply
-    stand_in = tensor.clone() if tensor.requires_grad else anchored(tensor, weight.value)
+    alias: Any = _Alias.apply
+    stand_in = alias(tensor, None) if tensor.requires_grad else alias(tensor, weight().value)
     if stand_in.requires_grad:
-        stand_in.register_hook(report)
+        stand_in.register_hook(functools.partial(_report_uncompiled, report))
     keras_layers.copy_mask(tensor, stand_in)
     return stand_in
+
+
+@uncompiled
+def _report_uncompiled(report: Callable[[Any], None], gradient: Any) -> None:
+    report(gradient)
 
 
 def zeros_like(tensor: Any) -> Any:
@@ -74,6 +83,10 @@ def on_cpu(tensor: Any) -> bool:
     return bool(tensor.is_cpu)
 
 
+def at_hand(tensor: Any) -> bool:
+    return on_cpu(tensor)
+
+
 def nbytes(tensor: Any) -> int:
     return int(tensor.nbytes)
 
@@ -84,11 +97,13 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
     return np.asarray(keras.ops.convert_to_numpy(tensor))
 
 
-class _Anchored(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
-        return value.clone()
+class _Alias(torch.autograd.Function):
+    """The same memory under a node of its own. A view would lose its hook to work in place."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
-        return None, None
+    def forward(ctx: Any, value: torch.Tensor, anchor: torch.Tensor | None) -> torch.Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
