@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import math
 import os
 import platform
 import random
@@ -22,20 +23,27 @@ from outfeed_layers import tap
 TAPS: dict[str, dict[str, Any]] = {
     "statistics": {"statistics": True},
     "activations": {},
-    "with gradients": {"gradients": True},
+    "gradients": {"gradients": True},
 }
-VARIANTS = ["untapped", "untapped twin", *TAPS, "second pass"]
 
 
 class Timer(keras.callbacks.Callback):
-    """From the first step until every recorded value is a NumPy array in the user's hands."""
+    """Runs until every recorded value is in the user's hands, on the host.
+
+    It starts after the first execution, whose wait for the input pipeline would dilute the ratios.
+    """
 
     def __init__(self, each_step: Callable[[], Any] | None, collect: Callable[[], Any]) -> None:
         super().__init__()
         self.each_step, self.collect = each_step, collect
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if batch == 0:
+        if batch == self.model.steps_per_execution:
+            if keras.backend.backend() == "jax":  # The only one that runs ahead on a CPU.
+                import jax
+
+                jax.block_until_ready(jax.live_arrays())
+            self.collect()
             self.start = time.perf_counter()
         if self.each_step:
             self.each_step()
@@ -74,7 +82,8 @@ def contender(
 ) -> Callable[[], float]:
     """A function that trains one round and returns the seconds per step."""
     rng = np.random.default_rng(0)
-    x = rng.random((case.batch_size * case.steps, *case.input_shape), "float32")
+    steps = math.ceil(case.steps / per_execution) * per_execution
+    x = rng.random((case.batch_size * (per_execution + steps), *case.input_shape), "float32")
     y = rng.integers(10, size=len(x))
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input(case.input_shape), *case.layers()])
@@ -86,7 +95,7 @@ def contender(
     )
     if variant in TAPS:
         timer = Timer(None, stack.enter_context(tap(model, "tapped", **TAPS[variant])).dequeue)
-    elif variant == "second pass":
+    elif variant == "second-pass":
         forward, kept = second_pass(model, mode, x[: case.batch_size]), []
         timer = Timer(lambda: kept.extend(forward() for _ in range(per_execution)), kept.clear)
     else:
@@ -94,29 +103,30 @@ def contender(
 
     def one_round() -> float:
         model.fit(x, y, batch_size=case.batch_size, shuffle=False, verbose=0, callbacks=[timer])
-        return timer.seconds / case.steps
+        return timer.seconds / steps
 
     return one_round
 
 
-def measure(name: str, mode: str, rounds: int, per_execution: int) -> None:
+def measure(name: str, mode: str, rounds: int, per_execution: int, chosen: list[str]) -> None:
+    variants = ["untapped", *chosen]
     with contextlib.ExitStack() as stack:
-        contenders = {v: contender(v, CASES[name], mode, per_execution, stack) for v in VARIANTS}
-        for warm_up in [*contenders.values()] * 2:
+        contenders = {v: contender(v, CASES[name], mode, per_execution, stack) for v in variants}
+        for warm_up in contenders.values():
             warm_up()
         gc.collect()
         gc.freeze()  # A full collection over the frameworks' objects would land on one contender.
-        seconds: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
+        seconds: dict[str, list[float]] = {variant: [] for variant in variants}
         order = random.Random(0)
         for _ in range(rounds):
-            for variant in order.sample(VARIANTS, len(VARIANTS)):
+            for variant in order.sample(variants, len(variants)):
                 seconds[variant].append(contenders[variant]())
 
     print(f"{mode}, {name}: untapped step {np.median(seconds['untapped']) * 1e3:.2f} ms")
-    for variant in VARIANTS[1:]:
+    for variant in chosen:
         ratios = np.divide(seconds[variant], seconds["untapped"])
         low, median, high = np.percentile(ratios, [25, 50, 75])
-        print(f"  {variant:15} {median:.2f}×  (quartiles {low:.2f} to {high:.2f})", flush=True)
+        print(f"  {variant:12} {median:.3f}×  (quartiles {low:.2f} to {high:.2f})", flush=True)
 
 
 def cpu_name() -> str:
@@ -125,7 +135,7 @@ def cpu_name() -> str:
     return found[1] if found else platform.processor()
 
 
-def main(mode: str, rounds: str, per_execution: str, *names: str) -> None:
+def main(mode: str, rounds: str, per_execution: str, variants: str, *names: str) -> None:
     backend = importlib.import_module(keras.backend.backend())
     print(
         f"{cpu_name()}, {os.cpu_count()} cores; Python {platform.python_version()}, "
@@ -139,7 +149,7 @@ def main(mode: str, rounds: str, per_execution: str, *names: str) -> None:
         scope = backend.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
     with scope:
         for name in names:
-            measure(name, mode, int(rounds), int(per_execution))
+            measure(name, mode, int(rounds), int(per_execution), variants.split())
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ class Case:
     layers: Callable[[], list[keras.Layer]]
     input_shape: tuple[int, ...]
     batch_size: int
-    steps: int  # In one round.
+    steps: int  # Timed in one round.
 
 
 CASES = {

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import tempfile
@@ -85,6 +86,35 @@ def test_the_leftover_of_a_crash_is_passed_over(tmp_path):
     (tmp_path / ".shard-000000.npz.part").write_bytes(b"PK")
     write(tmp_path, frozen_records())
     assert contents(read_npz(tmp_path)) == contents(frozen_records())
+
+
+def test_shards_with_the_same_number_are_all_read(tmp_path):
+    write(tmp_path, frozen_records(), shard_bytes=1)
+    (tmp_path / "shard-000001.npz").rename(tmp_path / "shard-1.NPZ")
+    write(tmp_path / "other", frozen_records()[:1])
+    (tmp_path / "other/shard-000000.npz").rename(tmp_path / "shard-01.npz")
+    assert [record.step for record in read_npz(tmp_path)] == [0, 0, 5]
+
+
+def test_a_damaged_shape_does_not_give_a_shorter_array(tmp_path):
+    write(tmp_path, [Record({"a": np.ones((900, 50))}, step=0, phase="call")])
+    path = tmp_path / "shard-000000.npz"
+    path.write_bytes(path.read_bytes().replace(b"(900, 50)", b"(100, 50)"))
+    with pytest.raises(OutfeedError, match="is damaged"):
+        list(read_npz(path))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_any_damaged_byte_is_refused_or_harmless(tmp_path, save):
+    path, expected = tmp_path / "shard.npz", contents(frozen_records())
+    with np.load(FROZEN / "shard-000000.npz") as arrays:
+        save(path, **arrays)
+    whole = path.read_bytes()
+    assert contents(read_npz(path)) == expected
+    for place in range(0, len(whole), 3):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x41]) + whole[place + 1 :])
+        with contextlib.suppress(OutfeedError):
+            assert contents(read_npz(path)) == expected
 
 
 def test_what_is_not_a_recording_is_named(tmp_path):

@@ -42,7 +42,7 @@ class NpzSink(Sink):
     def flush(self) -> None:
         if not self._records:
             return
-        number = max(_shards(self._directory), default=-1) + 1
+        number = max((number for number, _ in _shards(self._directory)), default=-1) + 1
         while True:
             # Creating the temporary file claims the number against other writers in the folder.
             path = self._directory / f"shard-{number:06d}.npz"
@@ -73,15 +73,15 @@ def read_npz(path: str | os.PathLike[str]) -> Iterator[Record]:
     source = Path(path).expanduser()
     if not source.exists():
         raise FileNotFoundError(f"There is no folder or shard at {source}.")
-    shards = _shards(source) if source.is_dir() else {0: source}
+    shards = _shards(source) if source.is_dir() else [(0, source)]
     if not shards:
         raise OutfeedError(
             f"{source} holds no shard-<number>.npz files. Pass the folder given to `NpzSink`; "
             "outside a callback, close the sink first."
         )
-    return (record for number in sorted(shards) for record in read_shard(shards[number]))
+    return (record for _, shard in shards for record in read_shard(shard))
 
 
-def _shards(directory: Path) -> dict[int, Path]:
+def _shards(directory: Path) -> list[tuple[int, Path]]:
     matches = ((_SHARD_NAME.fullmatch(path.name), path) for path in directory.iterdir())
-    return {int(match[1]): path for match, path in matches if match}
+    return sorted((int(match[1]), path) for match, path in matches if match)

@@ -1,15 +1,18 @@
 """The format of one shard. `docs/formats.md` describes it."""
 
 import dataclasses
+import io
 import json
 import math
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from outfeed_layers._errors import OutfeedError
 from outfeed_layers._record import Record
@@ -18,7 +21,17 @@ from outfeed_layers._statistics import Statistics
 FORMAT = 1
 _INDEX = "outfeed_index"
 # A damaged archive fails in any of these ways, depending on where the damage lies.
-_DAMAGE = (AttributeError, EOFError, KeyError, OSError, TypeError, ValueError, BadZipFile)
+_DAMAGE = (
+    AttributeError,
+    BadZipFile,
+    EOFError,
+    KeyError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    zlib.error,
+)
 
 
 def write_shard(file: IO[bytes], records: list[Record]) -> None:
@@ -45,8 +58,8 @@ def write_shard(file: IO[bytes], records: list[Record]) -> None:
 def read_shard(path: Path) -> Iterator[Record]:
     with path.open("rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                yield from _records(arrays, path)
+            with ZipFile(file) as archive:
+                yield from _records(archive, path)
         except OutfeedError:
             raise
         except _DAMAGE as error:
@@ -56,10 +69,18 @@ def read_shard(path: Path) -> Iterator[Record]:
             ) from error
 
 
-def _records(arrays: Any, path: Path) -> Iterator[Record]:
-    if _INDEX not in arrays:
+def _read_array(archive: ZipFile, member: str) -> NDArray[Any]:
+    """`numpy.load` stops where the header says, and so can miss the checksum at the end."""
+    checked = io.BytesIO(archive.read(f"{member}.npy"))
+    array: NDArray[Any] = np.lib.format.read_array(checked, allow_pickle=False)
+    array.flags.writeable = False
+    return array
+
+
+def _records(archive: ZipFile, path: Path) -> Iterator[Record]:
+    if f"{_INDEX}.npy" not in archive.namelist():
         raise OutfeedError(f"{path} was not written by `NpzSink`. Try `numpy.load`.")
-    index = json.loads(arrays[_INDEX].tobytes())
+    index = json.loads(_read_array(archive, _INDEX).tobytes())
     if index["format"] != FORMAT:
         raise OutfeedError(
             f"{path} is in format {index['format']!r}, and this release reads format {FORMAT}. "
@@ -67,7 +88,7 @@ def _records(arrays: Any, path: Path) -> Iterator[Record]:
         )
     for entry in index["records"]:
         yield Record(
-            {value["name"]: _decode(value, arrays) for value in entry["values"]},
+            {value["name"]: _decode(value, archive) for value in entry["values"]},
             step=entry["step"],
             phase=entry["phase"],
             gradients=[value["name"] for value in entry["values"] if value["gradient"]],
@@ -85,14 +106,14 @@ def _encode(value: Any, arrays: dict[str, Any]) -> dict[str, Any]:
     return {"array": member, "dtype": array.dtype.name}
 
 
-def _decode(entry: dict[str, Any], arrays: Any) -> Any:
+def _decode(entry: dict[str, Any], archive: ZipFile) -> Any:
     if "statistics" in entry:
         fields: dict[str, Any] = {
             name: math.nan if value is None else value
             for name, value in entry["statistics"].items()
         }
         return Statistics(**{**fields, "shape": tuple(fields["shape"])})
-    array = arrays[entry["array"]]
+    array = _read_array(archive, entry["array"])
     if array.dtype.name != entry["dtype"]:
         array = array.view(getattr(ml_dtypes, entry["dtype"]))
     return array
