@@ -139,6 +139,28 @@ def test_a_method_other_than_forward():
     assert only(recording.graph, name="tensor").kind == "input"
 
 
+def test_none_of_the_models_code_runs_in_mid_pass():
+    class Guarded(Lambda):
+        busy = False
+
+        @property
+        def _buffers(self):  # As a module does that fills its buffers on demand.
+            assert not self.busy
+            return vars(self)["_buffers"]
+
+        @_buffers.setter
+        def _buffers(self, table):
+            vars(self)["_buffers"] = table
+
+    def forward(m, x):
+        vars(m)["busy"] = True
+        x = x + torch.from_numpy(np.ones(2))  # An unknown tensor makes the recorder search.
+        vars(m)["busy"] = False
+        return x
+
+    assert wires(capture(Guarded(forward), x=torch.ones(2))) >= expect("untracked>add")
+
+
 def test_no_activation_is_kept_alive():
     activations, alive = [], []
 

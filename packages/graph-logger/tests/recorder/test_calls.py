@@ -1,10 +1,12 @@
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support import Lambda, expect, found, only, trace, wires
+from support import Lambda, expect, found, only, trace, upstream, wires
 from torch import nn
+from torch.utils import dlpack
 
 from graph_logger import capture, record
 
@@ -120,3 +122,30 @@ def test_a_module_without_forward_is_not_uncalled_but_its_layers_are():
     holder.layer = nn.ReLU()
     graph = trace(lambda m, x: x + 1, torch.ones(1), bank=Bank(), holder=holder)
     assert found(graph, "uncalled_module") == {"holder.layer"}
+
+
+@pytest.mark.parametrize("read", [False, True])
+def test_a_buffer_that_borrows_the_memory_of_a_helper_object(read):
+    class Queue(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.store = SimpleNamespace(block=torch.zeros(8))
+            self.rows = nn.Buffer(torch.zeros(0))
+
+        def append(self, x):
+            self.store.block[:2] = x.detach()
+            self.rows = dlpack.from_dlpack(dlpack.to_dlpack(self.store.block[:2]))
+
+    def forward(m, x):
+        m.queue.append(x.sin())
+        return m.queue.rows.cos() if read else x.cos()
+
+    model = Lambda(forward, queue=Queue())
+    with record(model) as recording:
+        model(torch.ones(2))
+    graph = recording.graph
+    written = only(graph, op="sin").id
+    assert written in upstream(graph, only(graph, kind="update", name="queue.rows"))
+    assert (written in upstream(graph, only(graph, kind="output"))) == read
+    assert only(graph, kind="constant").name == "queue.store.block"
+    assert not graph.findings

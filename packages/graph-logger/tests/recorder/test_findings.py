@@ -86,6 +86,12 @@ def test_only_the_outermost_uncalled_module_is_named():
     assert found(graph, "uncalled_module") == {"extra.0", "extra.1"}
 
 
+def test_a_tensor_of_unseen_origin_matters_only_if_it_reaches_the_output():
+    outside = torch.ones(1)
+    assert found(trace(lambda m, x: x + outside, torch.ones(1)), "lost_edge")
+    assert not trace(lambda m, x: (outside.copy_(x), x.sin())[1], torch.ones(1)).findings
+
+
 def test_tied_weights_count_once():
     model = nn.Sequential(*linears("ab").values())
     model[1].weight = model[0].weight

@@ -58,6 +58,7 @@ def test_operator_schemas():
 def test_members_and_the_compile_wrapper():
     norm = nn.BatchNorm1d(2)
     assert [len(table) for table in internals.members(norm)] == [0, 2, 3]
+    assert internals.stored_members(norm)[2] is internals.members(norm)[2]
     assert internals.without_compile_wrapper(torch.compile(norm, backend="eager")) is norm
 
 

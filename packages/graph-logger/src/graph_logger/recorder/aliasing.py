@@ -1,6 +1,7 @@
 """Follows writes that reach a tensor through another view of its memory."""
 
 from typing import NamedTuple
+from weakref import ref
 
 from torch import Tensor
 
@@ -47,14 +48,37 @@ def _reach(region: Region, period: int) -> int:
     return sum((size - 1) * (stride % period) for size, stride in region.dimensions)
 
 
+def borrows_memory(tensor: Tensor) -> bool:
+    """Whether the memory belongs to something else, as after `from_numpy`."""
+    return internals.storage_id(tensor) is not None and not tensor.untyped_storage().resizable()
+
+
 class WriteLog(dict[int, list[tuple[int, int, Region | None]]]):
     """The in-place writes to each storage, oldest first, as (step, output, region)."""
+
+    def __init__(self) -> None:
+        self._owners: dict[int, ref[Tensor]] = {}
 
     def add(self, tensor: Tensor, step: int, output: int) -> None:
         """Note that `step` wrote to the tensor's memory."""
         storage = internals.storage_id(tensor)
         if storage is not None:
             self.setdefault(storage, []).append((step, output, region_of(tensor)))
+            base = internals.base_of(tensor)
+            self._owners[storage] = ref(tensor if base is None else base)
+
+    def lender_of(self, tensor: Tensor) -> Tensor | None:
+        """The written tensor whose memory this one has borrowed, as through DLPack."""
+        if not self or not borrows_memory(tensor):
+            return None
+        own = internals.storage_id(tensor)
+        for storage, reference in self._owners.items():
+            owner = reference()
+            if storage != own and owner is not None and owner.device == tensor.device:
+                memory = owner.untyped_storage()
+                if 0 <= tensor.data_ptr() - memory.data_ptr() < memory.nbytes():
+                    return owner
+        return None
 
     def since(self, tensor: Tensor, step: int) -> list[tuple[int, int]]:
         """The writes after `step` that may have changed the tensor, oldest first.

@@ -23,7 +23,7 @@ def find_all(graph: Graph, steps: list[Step], modules: dict[str, nn.Module]) -> 
         *_unregistered(graph, steps),
         *_detached_paths(graph, reach),
         *_uncalled_modules(graph, readers, modules),
-        *_lost_edges(graph),
+        *_lost_edges(graph, reach),
     )
 
 
@@ -154,7 +154,7 @@ def _expects_a_call(module: nn.Module) -> bool:
     )
 
 
-def _lost_edges(graph: Graph) -> Iterator[Finding]:
+def _lost_edges(graph: Graph, reach: _Reach) -> Iterator[Finding]:
     sources: dict[int, list[int]] = {n.id: [] for n in graph.nodes if n.kind == "untracked"}
     for edge in graph.edges:
         if edge.kind == "lost":
@@ -164,8 +164,10 @@ def _lost_edges(graph: Graph) -> Iterator[Finding]:
         if exports:
             ops = " and ".join(sorted({graph.nodes[export].op for export in exports}))
             message = f"a value left PyTorch through {ops} and probably comes back here"
-        else:
+        elif reach.value[target]:
             message = "a tensor of unseen origin: a global, or made by code outside PyTorch"
+        else:
+            continue
         places.setdefault((_place(graph.nodes[target]), message), []).extend([target, *exports])
     for (place, message), nodes in places.items():
         yield Finding("lost_edge", place, message, tuple(nodes))

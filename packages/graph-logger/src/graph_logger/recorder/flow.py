@@ -48,6 +48,14 @@ class Flow:
         kept = tuple(link for link in links if link[:2] not in implied)
         return self.bind(tensor, kept, writes[-1][0], value[4])
 
+    def borrowed_writes(self, tensor: Tensor) -> tuple[Link, ...]:
+        """The links to what was written into memory that the tensor shares without being a view."""
+        lender = self.writes.lender_of(tensor)
+        value = None if lender is None else self.known(lender)
+        if lender is None or value is None:
+            return ()
+        return tuple((*link[:2], "view") for link in self.with_writes(lender, value)[1])
+
     def _recent_ancestors(self, index: int) -> set[tuple[int, int]]:
         """The outputs that lead to a write through its first argument, gradients and all."""
         found = set()

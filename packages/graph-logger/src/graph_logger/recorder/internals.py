@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -81,6 +81,14 @@ members: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter(
     "_modules", "_parameters", "_buffers"
 )
 """The live tables of a module's own children, parameters and buffers."""
+
+_stored_tables = itemgetter("_modules", "_parameters", "_buffers")
+
+
+def stored_members(module: nn.Module) -> tuple[Any, Any, Any]:
+    """The same, past any property. In mid-pass, a module may be in no state to run one."""
+    tables: tuple[Any, Any, Any] = _stored_tables(vars(module))
+    return tables
 
 
 def without_compile_wrapper(module: nn.Module) -> nn.Module:

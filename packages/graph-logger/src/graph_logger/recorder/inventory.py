@@ -1,6 +1,7 @@
 """The names of a model's modules, parameters and buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 from weakref import ref
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from graph_logger.recorder import internals
 from graph_logger.recorder.containers import tensors_in
 
 _MODULE_MACHINERY = frozenset(vars(nn.Module()))
+_PLAIN_HOLDERS = (Tensor, list, tuple, dict)
 
 
 def join(prefix: str, name: str) -> str:
@@ -28,11 +30,14 @@ class Inventory:
         self.own_parameters: dict[str, tuple[str, ...]] = {}
         self.buffers: dict[int, tuple[str, Tensor]] = {}
         self._attributes: dict[int, tuple[str, ref[Tensor]]] | None = None
-        self.scan()
+        self._scan(internals.members)
         self.types: set[type] = set(map(type, self.modules.values()))
 
-    def scan(self) -> None:
-        """Add the parts that the model has gained since the last scan."""
+    def rescan(self) -> None:
+        """Add the parts that the model has gained during the pass, and run none of its code."""
+        self._scan(internals.stored_members)
+
+    def _scan(self, members: Callable[[nn.Module], tuple[Any, Any, Any]]) -> None:
         seen = set()
         pending = [("", self.root)]
         while pending:
@@ -42,7 +47,7 @@ class Inventory:
             seen.add(id(module))
             self.modules[path] = module
             self.module_names[id(module)] = path
-            children, parameters, buffers = internals.members(module)
+            children, parameters, buffers = members(module)
             prefix = path + "." if path else ""
             own = []
             for name, parameter in parameters.items():
@@ -90,7 +95,12 @@ class Inventory:
         entry = self._attributes.get(id(tensor))
         return entry[0] if entry is not None and entry[1]() is tensor else None
 
-    def _plain_tensors(self, path: str) -> Iterator[tuple[str, Tensor]]:
+    def name_within_objects(self, tensor: Tensor, path: str) -> str | None:
+        """The same for a tensor in a helper object of the module at `path`, such as a cache."""
+        found = self._plain_tensors(path, objects=True)
+        return next((name for name, held in found if held is tensor), None)
+
+    def _plain_tensors(self, path: str, *, objects: bool = False) -> Iterator[tuple[str, Tensor]]:
         for key, value in vars(self.modules[path]).items():
-            if key not in _MODULE_MACHINERY and isinstance(value, (Tensor, list, tuple, dict)):
-                yield from tensors_in(value, join(path, key), objects=False)
+            if key not in _MODULE_MACHINERY and (objects or isinstance(value, _PLAIN_HOLDERS)):
+                yield from tensors_in(value, join(path, key), objects=objects)

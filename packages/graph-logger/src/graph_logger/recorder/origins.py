@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from graph_logger.recorder import internals
+from graph_logger.recorder.aliasing import borrows_memory
 from graph_logger.recorder.autograd_bridge import AutogradBridge
 from graph_logger.recorder.exports import Exports
 from graph_logger.recorder.flow import Flow
@@ -43,11 +44,13 @@ class Origins:
 
         name = self._inventory.attribute_name(tensor, module)
         if name is None and self._scans_left:  # The pass may have added to the model.
-            self._inventory.scan()
+            self._inventory.rescan()
             value = self._part_of_model(tensor, reader)
             if value is not None:
                 return value
             self._scans_left -= 1
+        if name is None and module:
+            name = self._inventory.name_within_objects(tensor, module)
         return self._stranger(tensor, reader, name, may_be_input)
 
     def complete_function(self, tensor: Tensor, value: Value, reader: Step, module: str) -> Value:
@@ -75,6 +78,8 @@ class Origins:
             return None
         step = self._beside(reader, "buffer", "buffer")
         step.name = buffer[0]
+        step.links += self._flow.borrowed_writes(tensor)
+        step.detached = bool(step.links)
         return self._add(step, tensor, preexisting=True)
 
     def _stranger(self, tensor: Tensor, reader: Step, name: str | None, is_input: bool) -> Value:
@@ -84,7 +89,7 @@ class Origins:
             step.name = name or "parameter"
             step.unregistered = is_parameter and tensor.requires_grad and not is_input
             return self._add(step, tensor, preexisting=True)
-        borrowed = _borrows_memory(tensor)
+        borrowed = borrows_memory(tensor)
         lost = self.exports.claim(again=borrowed) if borrowed or not is_input else []
         kind = "input" if is_input and not lost else "untracked"
         step = self._beside(reader, kind, kind)
@@ -139,8 +144,3 @@ def _function_name(tensor: Tensor) -> str:
     name = tensor.grad_fn.name() if tensor.grad_fn is not None else ""
     name = re.sub(r"Backward\d*$", "", name.rpartition("::")[2].rstrip(">"))
     return name or "unseen"
-
-
-def _borrows_memory(tensor: Tensor) -> bool:
-    """Whether the memory belongs to something else, as after `from_numpy`."""
-    return internals.storage_id(tensor) is not None and not tensor.untyped_storage().resizable()

@@ -214,10 +214,11 @@ class Tracer:
             value = self.flow.known(buffer)
             if value is None and self.flow.writes.since(buffer, -1):
                 value = self._first_value(buffer, Step("update", "update", None))
-            if value is not None:
-                links = self.flow.with_writes(buffer, value)[1]
-                if links and steps[links[-1][0]].kind != "buffer":
-                    self.add_end("update", name, buffer).call = steps[links[-1][0]].call
+            elif value is None and (borrowed := self.flow.borrowed_writes(buffer)):
+                value = self.flow.bind(buffer, borrowed, len(steps))
+            links = () if value is None else self.flow.with_writes(buffer, value)[1]
+            if links and ((last := steps[links[-1][0]]).kind != "buffer" or last.links):
+                self.add_end("update", name, buffer).call = last.call
 
 
 def _tensors(value: Any) -> list[Tensor]:
