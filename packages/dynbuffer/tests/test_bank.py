@@ -61,7 +61,9 @@ def test_the_first_append_sets_shape_and_dtype(dtype, shape):
         (torch.ones(1, 2, device="meta"), ValueError, "meta"),
         (torch.tensor(1.0), ValueError, "first dimension"),
         (torch.eye(2).to_sparse(), TypeError, "dense"),
-        ([[1.0, 2.0]], TypeError, "not list"),
+        ([[1.0, 2.0]], TypeError, "not list.*as_tensor"),
+        ([torch.ones(2)], TypeError, r"not list.*torch\.stack"),
+        (None, TypeError, "clear"),
     ],
 )
 def test_a_bad_batch_changes_nothing(max_rows, policy, batch, error, message):
@@ -108,6 +110,25 @@ def test_assigned_rows_are_kept_and_never_written(max_rows, policy):
     bank.append(torch.ones(40, 1))
     assert bank.rows.sum() > 0
     assert chosen.sum() == 0
+
+
+def test_assigned_rows_are_contiguous():
+    bank = filled()
+    bank.rows = bank.rows[::6]
+    assert bank.rows.view(-1).tolist() == [0, 1, 12, 13]
+
+
+def test_a_reservoir_with_a_gap_warns_that_its_sample_is_not_uniform():
+    enlarged, thinned = MemoryBank(8, "reservoir"), filled(5, "reservoir")
+    enlarged.load_state_dict(thinned.state_dict())
+    thinned.rows = thinned.rows[:2]
+    for bank in enlarged, thinned:
+        with pytest.warns(UserWarning, match=f"seen 12 rows but holds {len(bank)} of max_rows"):
+            bank.append(torch.ones(1, 2))
+        rows = bank.rows
+        bank.clear()
+        bank.append(rows)
+        assert bank.state_dict()["_extra_state"][1] == len(rows)
 
 
 def test_rows_that_do_not_fit_are_refused():
@@ -159,6 +180,7 @@ def test_whatever_is_saved_holds_only_the_live_rows(max_rows, policy):
     for rows in bank.rows, bank.state_dict()["rows"], copy.deepcopy(bank).rows, *bank.buffers():
         assert rows.untyped_storage().nbytes() == len(bank) * 8
     bank.rows = torch.zeros(100_000, 2)[:2]
+    assert bank.rows.untyped_storage().nbytes() == 16  # Exporters save the buffer itself.
     assert bank.state_dict()["rows"].untyped_storage().nbytes() == 16
     assert len(pickle.dumps(bank)) < 3000
 

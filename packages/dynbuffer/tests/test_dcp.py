@@ -68,3 +68,9 @@ def test_per_rank_banks_lose_no_row_at_any_world_size(on_two_ranks, tmp_path):
     for name, ids in ("uneven", [1, 2, 3, 4]), ("one empty", [5, 6]):
         model = load(Model(), tmp_path / name)
         assert model.bank.rows.flatten().tolist() == model.ids.tolist() == ids
+
+
+def test_a_wrapped_model_is_named(tmp_path):
+    dcp.save(Model(1).state_dict(), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="Pass the model itself"):
+        sized_state_dict(torch.compile(Model(), backend="eager"), tmp_path)

@@ -180,3 +180,42 @@ def test_names_choose_what_is_kept_per_rank():
     assert tables == ["bank.rows@ranks"]
     with pytest.raises(ValueError, match="Linear has no MemoryBank"):
         keep_per_rank(model.linear)
+
+
+def gather_rows_that_every_rank_was_given(rank, folder):
+    model = keep_per_rank(Model(), ["bank"])
+    model.bank.append(column(7, rank))  # Equal by chance: no warning.
+    state = gather_state_dict(model)
+    resumed, too_early = keep_per_rank(Model(), ["bank"]), Model()
+    for each in resumed, too_early:
+        each.load_state_dict(state, assign=True)
+        keep_per_rank(each, ["bank"])
+    assert resumed.bank.rows.untyped_storage().nbytes() == 8  # Not the other rank's rows too.
+    model.bank.rows = gather(model.bank)
+    for each in model, resumed, too_early:
+        each.bank.append(column(rank + 2))
+    assert_close(gather(resumed.bank), column(7, 0, 2, 7, 1, 3))
+    for each in model, too_early:
+        with pytest.warns(UserWarning, match="same 4 rows.*repeats them 2 times"):
+            gather(each.bank)
+        with pytest.warns(UserWarning, match=r"'bank\.rows' begins with the same 4 rows"):
+            gather_state_dict(each)
+    model.bank.rows = column(rank)  # Each rank's own coreset.
+    assert_close(gather(model.bank), column(0, 1))
+
+
+def test_gathering_rows_a_second_time_warns(on_two_ranks):
+    on_two_ranks(gather_rows_that_every_rank_was_given)
+
+
+def gather_a_bank_that_is_not_per_rank(rank, folder):
+    model = Model()
+    model.bank.append(column(5))
+    assert_close(gather_state_dict(model)["bank.rows"], column(5))
+    model.bank.append(column(rank))
+    with pytest.warns(UserWarning, match=r"differ in 'bank\.rows'.*this rank's rows only"):
+        gather_state_dict(model)
+
+
+def test_a_gathered_state_that_lacks_rows_warns(on_two_ranks):
+    on_two_ranks(gather_a_bank_that_is_not_per_rank)

@@ -78,6 +78,31 @@ def test_the_shapes_are_those_of_a_given_state_dict(tmp_path):
     assert_close(Base.from_pretrained(tmp_path).state_dict(), state)
 
 
+@pytest.mark.parametrize("shard_size", ["1GB", 20])
+def test_the_weights_decide_the_shapes_whatever_the_config_says(tmp_path, shard_size):
+    model, other = fit(Base(Config())), Base(Config())
+    other.bank.append(torch.ones(1, 7))
+    other.ids = torch.ones(2, 2)
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    other.save_pretrained(tmp_path, variant="other")  # This rewrites config.json.
+    for loaded in (
+        Base.from_pretrained(tmp_path),
+        Base.from_pretrained(tmp_path, config=Config()),
+        Base.from_pretrained(tmp_path, config=Config(), ignore_mismatched_sizes=True),
+        Base.from_pretrained(None, config=Config(), state_dict=model.state_dict()),
+        WithHead.from_pretrained(tmp_path, config=Config()).base,
+    ):
+        assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_config_sizes_a_checkpoint_that_is_not_safetensors(tmp_path):
+    model = fit(Base(Config()))
+    model.save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_close(Base.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
 def test_a_new_model_from_a_saved_config_is_empty(tmp_path):
     fit(Base(Config())).save_pretrained(tmp_path)
     assert len(Base(Config.from_pretrained(tmp_path)).bank) == 0

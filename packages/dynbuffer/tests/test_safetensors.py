@@ -39,3 +39,12 @@ def test_the_format_version_survives(tmp_path):
     save_file(state, tmp_path / "newer.safetensors")
     with pytest.raises(RuntimeError, match="Upgrade dynbuffer"):
         MemoryBank().load_state_dict(load_file(tmp_path / "newer.safetensors"))
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_a_bank_under_two_names_loads_unless_strict(tmp_path, names):
+    saved, model = (torch.nn.ModuleDict(dict.fromkeys(names, MemoryBank())) for _ in range(2))
+    saved.a.append(torch.rand(3, 2))
+    save_model(saved, tmp_path / "model.safetensors")
+    load_model(model, tmp_path / "model.safetensors", strict=False)
+    assert_close(model.state_dict(), saved.state_dict())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dynbuffer import _ranks
+from dynbuffer._callers import NO_EXPORT, check_caller
 from dynbuffer._checks import check_batch, check_fit, check_match, integer
 from dynbuffer._header import Header
 from dynbuffer._loading import Load
@@ -36,6 +37,7 @@ class MemoryBank(DynamicBufferModule):
     # The buffer "rows" is None from an append until the next look at `_buffers`, which fetches it
     # from the store. Whatever else is put in its place becomes the start of a new store.
     dynamic_buffers = ("rows",)
+    _given = 0  # How many of the first rows were assigned or loaded, maybe alike on every rank.
 
     def __init__(
         self,
@@ -79,7 +81,9 @@ class MemoryBank(DynamicBufferModule):
         if rows.is_inference():  # Rows set in validation must serve in training.
             with torch.inference_mode(False):
                 rows = rows.clone()
-        self._table()["rows"] = rows.detach() if rows.requires_grad else rows
+        # A slice would keep all of its base alive, and put it in an exported model.
+        self._table()["rows"] = compact(rows.detach() if rows.requires_grad else rows)
+        self._given = rows.shape[0]
         self._store, self._seen, self._is_part = None, max(self._seen, rows.shape[0]), False
 
     def append(self, rows: Tensor) -> None:
@@ -89,10 +93,7 @@ class MemoryBank(DynamicBufferModule):
         """
         if torch.compiler.is_compiling():
             if torch.compiler.is_exporting():
-                raise RuntimeError(
-                    "An exported model cannot append to a MemoryBank. Append only when "
-                    "`self.training` is true, and call `model.eval()` before exporting."
-                )
+                raise RuntimeError(NO_EXPORT)
             torch.compiler.disable(self._append_and_read)(rows)
         else:
             self._append(rows)
@@ -117,6 +118,7 @@ class MemoryBank(DynamicBufferModule):
         return f"{len(self)} rows{bound}"
 
     def _append(self, rows: Tensor) -> None:
+        check_caller(self, rows)
         store = self._store_for(rows)
         if rows.requires_grad:
             rows = rows.detach()
@@ -156,6 +158,14 @@ class MemoryBank(DynamicBufferModule):
         check_match(rows, start)
         check_fit(start, self._max_rows)
         limit = self._max_rows
+        if self._policy == "reservoir" and limit and start.shape[0] < min(limit, self._seen):
+            warnings.warn(
+                f"This reservoir has seen {self._seen} rows but holds {start.shape[0]} of "
+                f"max_rows={limit}. The next rows fill the gap, so its sample will favour them. "
+                "Give it as many rows as max_rows, or clear() it and append its rows again to "
+                "start a new sample.",
+                stacklevel=4,
+            )
         # A queue slides through half as much room again, so that its rows are always in order.
         capacity = limit + (limit + 1) // 2 if limit and self._policy == "fifo" else limit
         self._store, self._seen = RowStore(start, capacity), max(self._seen, start.shape[0])
@@ -210,6 +220,8 @@ class MemoryBank(DynamicBufferModule):
     def set_extra_state(self, state: Tensor) -> None:
         header = Header.read(state)
         self._seen, self._seed, self._is_part = header.seen, header.seed, header.world > 1
+        if self._is_part:
+            self._given = 0
 
     def _dtype_for(self, saved: torch.dtype) -> torch.dtype:
         """The dtype that saved rows get. A bank without rows has none yet, unless it was cast."""
@@ -240,6 +252,8 @@ class MemoryBank(DynamicBufferModule):
             return
         self._seen, self._seed = (part or header).seen, (part or header).seed
         self._store, self._is_part = None, part is not None or header.world > 1
+        is_share = header.world > 1 or (part is not None and "rows" in _ranks.per_rank(self))
+        self._given = 0 if is_share else len(rows)
 
 
 def is_bank_rows(module: nn.Module, name: str) -> bool:

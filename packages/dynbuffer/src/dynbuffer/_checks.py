@@ -30,11 +30,19 @@ def check_match(rows: Tensor, held: Tensor) -> None:
 
 def check_batch(rows: Tensor) -> None:
     if not isinstance(rows, Tensor):
-        raise TypeError(f"Rows must be a tensor, not {type(rows).__name__}. Use torch.as_tensor.")
+        raise TypeError(f"Rows must be a tensor, not {type(rows).__name__}. {_remedy(rows)}")
     if rows.layout != torch.strided or rows.is_nested or rows.is_quantized:
         raise TypeError("Rows must be a dense tensor, not a sparse, nested or quantized one.")
     if rows.ndim == 0:
         raise ValueError("Rows need a first dimension that counts them. Pass `value[None]`.")
+
+
+def _remedy(rows: object) -> str:
+    if rows is None:
+        return "To empty a bank, call clear()."
+    if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Tensor):
+        return "Join single rows with torch.stack, or batches with torch.cat."
+    return "Use torch.as_tensor."
 
 
 def integer(name: str, value: Any, least: int) -> int:

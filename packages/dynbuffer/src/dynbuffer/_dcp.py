@@ -1,6 +1,7 @@
 """Make room for a checkpoint whose loader only fills tensors that have the right shape."""
 
 import os
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,7 +39,14 @@ def sized_state_dict(
                 state[name] = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
     keys = [*state, *slots]
     if keys and not any(prefix + key in saved for key in keys):
-        found = sorted({name.removesuffix(k) for k in keys for name in saved if name.endswith(k)})
-        hint = f"Try prefix={found[0].removesuffix('.')!r}." if found else "Is it another model's?"
+        hint = _hint(keys, saved)
         raise ValueError(f"The checkpoint has no key such as '{prefix}{keys[0]}'. {hint}")
     return state
+
+
+def _hint(keys: list[str], saved: Collection[str]) -> str:
+    if found := {name.removesuffix(key) for key in keys for name in saved if name.endswith(key)}:
+        return f"Try prefix={min(found).removesuffix('.')!r}."
+    if all(key.startswith(("module.", "_orig_mod.")) for key in keys):
+        return "Pass the model itself, not its DDP or torch.compile wrapper."
+    return "Is it another model's?"

@@ -1,5 +1,6 @@
 """Keep banks apart under DDP, and bring their rows together."""
 
+import warnings
 from collections.abc import Iterable, MutableMapping
 from typing import Any
 
@@ -54,7 +55,8 @@ def gather(bank: MemoryBank | Tensor | None, group: "dist.ProcessGroup | None" =
     rows = bank.rows if isinstance(bank, MemoryBank) else bank
     if rows is not None and not isinstance(rows, Tensor):
         raise TypeError(f"gather takes a MemoryBank or a tensor, not {type(bank).__name__}.")
-    parts, _ = _exchange(rows, None, group)
+    parts, given = _exchange(rows, bank._given if isinstance(bank, MemoryBank) else 0, group)
+    _warn_of_repeats(parts, given, "the bank")
     return _concatenate(parts, "the rows")
 
 
@@ -71,18 +73,21 @@ def gather_state_dict(model: nn.Module) -> dict[str, Any]:
 
 def gather_into(state: MutableMapping[str, Any], model: nn.Module) -> None:
     """Replace the per-rank entries of the model's state dict by those of all ranks."""
+    _warn_of_banks_left_out(model)
     for key, (module, name) in per_rank_slots(model).items():
         is_bank = is_bank_rows(module, name)
         own = Header.read(module.get_extra_state()) if is_bank else Header(0, 0)
-        parts, headers = _exchange(_torch.buffers(module)[name], own, None, to_host=True)
+        note = own, module._given if is_bank else 0
+        parts, notes = _exchange(_torch.buffers(module)[name], note, None, to_host=True)
+        headers = [header for header, _ in notes]
         holds_rows, first, seen = _ranks.per_rank(module)[name], parts[0], headers[0].seen
         if all(part is None for part in parts):
             continue
         sizes = [0 if part is None else len(part) if part.ndim else 1 for part in parts]
-        shared = first is not None and all(p is not None and identical(first, p) for p in parts)
-        if shared and (not holds_rows or (len(parts) > 1 and max(sizes) > 0)):
+        if _all_identical(parts) and (not holds_rows or (len(parts) > 1 and max(sizes) > 0)):
             state[key] = first  # Saving every copy would repeat the rows.
         elif holds_rows:
+            _warn_of_repeats(parts, [given for _, given in notes], f"'{key}'")
             state[key], seen = _concatenate(parts, f"'{key}'"), sum(h.seen for h in headers)
             table = [_ranks.Part(n, h.seen, h.seed) for n, h in zip(sizes, headers, strict=True)]
             state[key + _ranks.TABLE_SUFFIX] = _ranks.write_table(table)
@@ -104,6 +109,39 @@ def per_rank_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
         for prefix, module in walk(model)
         for name in _ranks.per_rank(module)
     }
+
+
+def _warn_of_banks_left_out(model: nn.Module) -> None:
+    if _ranks.position()[1] == 1:
+        return
+    for prefix, bank in walk(model):
+        if isinstance(bank, MemoryBank) and "rows" not in _ranks.per_rank(bank):
+            parts, _ = _exchange(bank.rows, None, None, to_host=True)
+            if not _all_identical(parts):
+                warnings.warn(
+                    f"The ranks differ in '{prefix}rows', but it is not kept per rank, so the "
+                    "state has this rank's rows only. Call keep_per_rank on the model once its "
+                    "banks exist, and before DDP wraps it.",
+                    stacklevel=4,
+                )
+
+
+def _warn_of_repeats(parts: list[Tensor | None], given: list[int], what: str) -> None:
+    """`given` counts each rank's assigned or loaded rows. Appended ones may match by chance."""
+    count = min(given)
+    if len(parts) > 1 and count and _all_identical([p if p is None else p[:count] for p in parts]):
+        warnings.warn(
+            f"On every rank, {what} begins with the same {count} rows, which were assigned or "
+            f"loaded. Gathering repeats them {len(parts)} times. Assign gathered rows only after "
+            "the last append, and resume by loading a gathered state after keep_per_rank (in "
+            "Lightning, with fit(ckpt_path=...)).",
+            stacklevel=3,
+        )
+
+
+def _all_identical(parts: list[Tensor | None]) -> bool:
+    first = parts[0]
+    return first is not None and all(p is not None and identical(first, p) for p in parts)
 
 
 def _exchange(

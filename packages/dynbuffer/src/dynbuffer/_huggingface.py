@@ -1,5 +1,6 @@
-"""Carry buffer shapes through `save_pretrained` and `from_pretrained`, in the model's config."""
+"""Carry buffer shapes through `save_pretrained` and `from_pretrained`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,19 +48,46 @@ class PreTrainedMixin(DynamicBufferMixin):
         saved = getattr(self.config, _FIELD, None)
         if saved is None or torch.get_default_device().type != "meta":
             return
+        self._make_room(_read(saved).get)
+
+    @classmethod
+    def _load_pretrained_model(
+        cls, model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Let the weights have the last word on shapes: the config may be another's, or older.
+
+        This step of `from_pretrained` is private to Transformers. Without it the config serves.
+        """
+        if state_dict is not None:
+            model._make_room(state_dict.get)
+        for path in checkpoint_files or ():
+            if state_dict is None and str(path).endswith(".safetensors"):
+                model._make_room_for_file(path)
+        load = super()._load_pretrained_model  # type: ignore[misc]
+        return load(model, state_dict, checkpoint_files, *args, **kwargs)
+
+    def _make_room_for_file(self, path: str) -> None:
+        from safetensors import safe_open  # Transformers depends on it.
+
+        with safe_open(path, framework="pt") as file:
+            keys = set(file.keys())
+            self._make_room(lambda key: file.get_tensor(key) if key in keys else None)
+
+    def _make_room(self, saved: Callable[[str], torch.Tensor | None]) -> None:
+        """Give each dynamic buffer a meta tensor of the saved one's shape."""
         # A base model and a model with a head load each other's checkpoints.
         prefix = self.base_model_prefix + "."
-        forms = _read(saved)
         for key, (module, name) in dynamic_slots(self).items():
             spellings = key, prefix + key, key.removeprefix(prefix)
-            room = next((forms[spelling] for spelling in spellings if spelling in forms), None)
-            if room is None:
+            like = next((found for found in map(saved, spellings) if found is not None), None)
+            if like is None:
                 continue
+            dtype = like.dtype
             if isinstance(module, MemoryBank) and name == "rows":
-                room = room.to(module._dtype_for(room.dtype))
+                dtype = module._dtype_for(dtype)
             elif (old := _torch.buffers(module)[name]) is not None:
-                room = room.to(loaded_dtype(old.dtype, room.dtype))
-            setattr(module, name, room)
+                dtype = loaded_dtype(old.dtype, dtype)
+            setattr(module, name, torch.empty(like.shape, dtype=dtype, device="meta"))
 
 
 def _read(saved: Any) -> dict[str, torch.Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from dynbuffer import _ranks, _torch
-from dynbuffer._tensors import loaded_dtype
+from dynbuffer._tensors import compact, loaded_dtype
 from dynbuffer._ties import Ties
 
 
@@ -105,7 +105,10 @@ class Load:
         if table is None:
             return value.detach(), None
         per_rank = name in _ranks.per_rank(self.module)
-        return _ranks.deal(value.detach(), table, *(_ranks.position() if per_rank else (0, 1)))
+        rank, world = _ranks.position() if per_rank else (0, 1)
+        share, part = _ranks.deal(value.detach(), table, rank, world)
+        # An assigned slice would keep the rows of all ranks alive, and save them again.
+        return compact(share) if self._assign and world > 1 else share, part
 
     def replace(self, name: str, value: Tensor, dtype: torch.dtype | None = None) -> None:
         """Put a copy of `value` in a buffer's place, or `value` itself if the load assigns."""

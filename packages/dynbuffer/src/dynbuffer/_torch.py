@@ -1,11 +1,13 @@
 """The private parts of PyTorch that this package uses, besides the overrides of `nn.Module`."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 ASSIGN_FLAG = "assign_to_params_buffers"
 EXTRA_STATE = "_extra_state"
@@ -104,3 +106,28 @@ def exclude_from_ddp(root: nn.Module, keys: Iterable[str]) -> None:
     # `torch.compile(root)` forwards the attribute, and puts a prefix on every buffer's name.
     names = {prefix + key for key in keys for prefix in ("", "_orig_mod.")}
     setattr(root, attribute, sorted(names.union(getattr(root, attribute, ()))))
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The wrapper whose forward pass is running, if any."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def ddp_copies(ddp: DistributedDataParallel, key: str) -> bool:
+    """Whether the wrapper gives this buffer rank 0's values at each forward pass."""
+    return ddp.forward_sync_buffers and key not in ddp.parameters_to_ignore
+
+
+def is_jit_tracing() -> bool:
+    return bool(torch._C._is_tracing())
+
+
+def is_recomputing() -> bool:
+    """Whether activation checkpointing is repeating a forward pass. A backward hook is not that."""
+    if torch._C._current_graph_task_id() == -1:
+        return False
+    for frame, _ in traceback.walk_stack(None):
+        caller = frame.f_globals.get("__name__")
+        if caller in ("torch.utils.checkpoint", "torch.autograd"):
+            return bool(caller == "torch.utils.checkpoint")
+    return False

@@ -1,0 +1,50 @@
+"""Notice an append under a tracer or a wrapper that would lose, repeat or overwrite its rows."""
+
+import warnings
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import fx, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dynbuffer import _ranks, _torch
+
+NO_EXPORT = (
+    "An exported or traced model cannot append to a MemoryBank. Append only when "
+    "`self.training` is true, and call `model.eval()` before exporting or tracing."
+)
+_checked: WeakKeyDictionary[nn.Module, WeakSet[nn.Module]] = WeakKeyDictionary()
+
+
+def check_caller(bank: nn.Module, rows: object) -> None:
+    if _torch.is_jit_tracing() or isinstance(rows, fx.Proxy):
+        raise RuntimeError(NO_EXPORT)
+    if _torch.is_recomputing():
+        raise RuntimeError(
+            "Activation checkpointing is running MemoryBank.append again, which would add the "
+            "rows twice. Return them from the checkpointed function, and append them outside it."
+        )
+    ddp = _torch.running_ddp()
+    if ddp is not None and bank not in _checked.setdefault(ddp, WeakSet()):
+        _check_ddp(bank, ddp)
+        _checked[ddp].add(bank)
+
+
+def _check_ddp(bank: nn.Module, ddp: DistributedDataParallel) -> None:
+    path = next((path for path, module in ddp.module.named_modules() if module is bank), None)
+    if path is None or torch.distributed.get_world_size(ddp.process_group) == 1:
+        return
+    key = f"{path}.rows".removeprefix(".")
+    if not _torch.ddp_copies(ddp, key):
+        return
+    problem = f"DDP overwrites each rank's '{key}' with rank 0's before each forward pass."
+    if "rows" in _ranks.per_rank(bank):
+        raise RuntimeError(
+            f"{problem} keep_per_rank came after DDP, or got only a part of what DDP wraps. Write "
+            "DistributedDataParallel(keep_per_rank(model))."
+        )
+    warnings.warn(  # Not an error: the ranks may all append the same rows, as MoCo's do.
+        f"{problem} Write DistributedDataParallel(keep_per_rank(model)), or add the Lightning "
+        "callback dynbuffer.lightning.PerRankBanks. Both also suit ranks that append equal rows.",
+        stacklevel=5,
+    )
