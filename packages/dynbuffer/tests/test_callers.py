@@ -38,6 +38,22 @@ def test_activation_checkpointing_never_appends_twice(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_refuses_to_reread_a_changed_bank(reentrant):
+    bank, x = MemoryBank(max_rows=2), torch.ones(2, requires_grad=True)
+    bank.append(torch.tensor([2.0, 3.0]))
+
+    def loss():
+        return checkpoint(lambda x: x @ bank.rows, x, use_reentrant=reentrant)
+
+    loss().backward()
+    assert x.grad.tolist() == [2, 3]
+    pending = loss()
+    bank.append(torch.tensor([4.0]))
+    with pytest.raises(RuntimeError, match=r"gradients would be wrong.*as an argument"):
+        pending.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
 def test_a_backward_hook_may_append_also_under_activation_checkpointing(reentrant):
     bank = MemoryBank()
 

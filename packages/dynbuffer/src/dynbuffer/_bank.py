@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dynbuffer import _ranks
-from dynbuffer._callers import NO_EXPORT, check_caller
+from dynbuffer._callers import NO_EXPORT, check_caller, check_reader
 from dynbuffer._checks import check_batch, check_fit, check_match, integer
 from dynbuffer._header import Header
 from dynbuffer._loading import Load
@@ -38,6 +38,7 @@ class MemoryBank(DynamicBufferModule):
     # from the store. Whatever else is put in its place becomes the start of a new store.
     dynamic_buffers = ("rows",)
     _given = 0  # How many of the first rows were assigned or loaded, maybe alike on every rank.
+    _seen_at_read = 0
 
     def __init__(
         self,
@@ -73,6 +74,9 @@ class MemoryBank(DynamicBufferModule):
 
         The shape is (0,) before the first append. Assign a tensor to replace the rows.
         """
+        if not torch.compiler.is_compiling() and self._seen_at_read != self._seen:
+            check_reader()
+            vars(self)["_seen_at_read"] = self._seen
         return self._buffers["rows"]  # type: ignore[return-value]
 
     @rows.setter

@@ -1,4 +1,4 @@
-"""Notice an append under a tracer or a wrapper that would lose, repeat or overwrite its rows."""
+"""Notice a tracer or a wrapper that would lose, repeat, overwrite or misread a bank's rows."""
 
 import warnings
 from weakref import WeakKeyDictionary, WeakSet
@@ -28,6 +28,16 @@ def check_caller(bank: nn.Module, rows: object) -> None:
     if ddp is not None and bank not in _checked.setdefault(ddp, WeakSet()):
         _check_ddp(bank, ddp)
         _checked[ddp].add(bank)
+
+
+def check_reader() -> None:
+    """Call this when a bank has changed since its rows were last read."""
+    if _torch.is_recomputing():
+        raise RuntimeError(
+            "Activation checkpointing is reading MemoryBank.rows again, but rows were appended "
+            "since the forward pass, so the gradients would be wrong. Pass bank.rows to the "
+            "checkpointed function as an argument, or append after the backward pass."
+        )
 
 
 def _check_ddp(bank: nn.Module, ddp: DistributedDataParallel) -> None:
