@@ -73,6 +73,8 @@ def test_unreadable_files(content, message):
         ("nodes", "op", 3, r"nodes\[1\].op is 3, but must be a string"),
         ("nodes", "id", 7, r"nodes\[1\] has the id 7"),
         ("nodes", "call", 99, "unknown call"),
+        ("nodes", "kind", "Op", r"nodes\[1\] has the unknown kind 'Op'"),
+        ("edges", "kind", "data ", r"edges\[1\] has the unknown kind 'data '"),
         ("edges", "target", 999, r"edges\[1\] does not run"),
         ("edges", "output", 5, "output that its source lacks"),
         ("calls", "parent", 1, r"calls\[1\] has no parent"),

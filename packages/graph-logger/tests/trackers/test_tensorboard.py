@@ -26,7 +26,7 @@ def test_scopes_shapes_and_files(flag):
     trainer(GraphLogger(strict=True), logger=logger).fit(Classifier(), batches())
     events = stored(logger)
     nodes = {node.name: node for node in events.Graph().node}
-    assert list(nodes["head/linear"].input) == ["body/3/relu", "head/weight", "head/bias"]
+    assert list(nodes["head/linear"].input) == ["body/ReLU[3]/relu", "head/weight", "head/bias"]
     (shape,) = nodes["head/linear"].attr["_output_shapes"].list.shape
     assert [dim.size for dim in shape.dim] == [6, 3]
     assert len(events.Scalars("loss")) == 4

@@ -17,6 +17,8 @@ VERSION = 1
 MAX_BYTES = 1 << 30
 MAX_NESTING = 500
 _MAX_NUMBER = 1 << 128
+_NODE_KINDS = ("input", "op", "output", "buffer", "constant", "update", "untracked")
+_EDGE_KINDS = ("data", "view", "shape", "lost")
 _NOUNS: dict[type, str] = {
     int: "a whole number from 0 up",
     str: "a string",
@@ -167,10 +169,12 @@ def _check_references(graph: Graph) -> None:
         require(depths[i] <= MAX_NESTING, "calls", i, f"is nested over {MAX_NESTING} deep")
     for i, node in enumerate(graph.nodes):
         require(node.id == i, "nodes", i, f"has the id {node.id} instead of its position")
+        require(node.kind in _NODE_KINDS, "nodes", i, f"has the unknown kind {node.kind[:40]!r}")
         require(node.module in modules, "nodes", i, "names an unknown module")
         require(node.call is None or node.call < len(depths), "nodes", i, "names an unknown call")
         require(parameters.issuperset(node.parameters), "nodes", i, "reads an unknown parameter")
     for i, edge in enumerate(graph.edges):
+        require(edge.kind in _EDGE_KINDS, "edges", i, f"has the unknown kind {edge.kind[:40]!r}")
         forward = edge.source < edge.target < len(graph.nodes)
         require(forward, "edges", i, "does not run from a node to a later one")
         outputs = max(len(graph.nodes[edge.source].outputs), 1)

@@ -85,9 +85,13 @@ class _Names:
         self._taken: set[str] = set()
         self._uses: Counter[str] = Counter()
         self._scopes: dict[int | None, str] = {None: ""}
+        types = {module.name: module.type for module in graph.modules}
         for index, call in enumerate(graph.calls):
             outer = "" if call.parent is None else graph.calls[call.parent].module + "."
-            self._scopes[index] = self.unique(call.parent, call.module.removeprefix(outer)) + "/"
+            label = call.module.removeprefix(outer)
+            if label.isdigit():  # The Graphs tab shows nothing of a scope but its name.
+                label = f"{types[call.module]}[{label}]"
+            self._scopes[index] = self.unique(call.parent, label) + "/"
 
     def of(self, node: Node) -> str:
         """A new name for the node."""
