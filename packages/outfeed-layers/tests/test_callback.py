@@ -107,6 +107,31 @@ def test_an_empty_table_says_why(capsys):
     assert "no records. It keeps the phases ['train']" in capsys.readouterr().out
 
 
+@one_backend
+@pytest.mark.parametrize(("width", "most_unread"), [(1, 9), (2**20, 2)])
+def test_the_callback_keeps_up_within_an_epoch(width, most_unread):
+    queue, unread = OutfeedQueue(), []
+    model = keras.Sequential([keras.Input((width,)), Outfeed(queue)])
+    watch = keras.callbacks.LambdaCallback(
+        on_predict_batch_end=lambda batch, logs: unread.append(len(queue))
+    )
+    callbacks = [OutfeedCallback(queue, verbose=False), watch]
+    model.predict(np.ones((20, width), "float32"), batch_size=1, verbose=0, callbacks=callbacks)
+    assert max(unread) == most_unread
+
+
+@one_backend
+def test_an_interrupted_run_loses_no_record(tmp_path):
+    def interrupt(batch, logs):
+        if batch == 14:
+            raise KeyboardInterrupt
+
+    model, stop = classifier(), keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)
+    with pytest.raises(KeyboardInterrupt), tap(model) as queue, NpzSink(tmp_path) as sink:
+        fit(model, batch_size=1, callbacks=[OutfeedCallback(queue, sinks=sink), stop])
+    assert [record.step for record in (*read_npz(tmp_path), *queue)] == list(range(15))
+
+
 def test_stops_at_the_first_forward_inf(capsys):
     x = X.copy()
     x[15, 0] = 3e38  # Finite until it is doubled.
@@ -157,3 +182,10 @@ def test_misuse():
         OutfeedCallback(queue, sinks="logs")
     with pytest.raises(TypeError, match="`outfeed_queue` must be"):
         OutfeedCallback(tap(model))
+
+    model = classifier(steps_per_execution=3)
+    with (
+        tap(model, outfeed_mode=OutfeedMode.LAST) as queue,
+        pytest.raises(OutfeedError, match="would name the wrong step"),
+    ):
+        fit(model, callbacks=[OutfeedCallback(queue, stop_on_nan=True)])

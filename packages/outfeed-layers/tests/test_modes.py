@@ -91,7 +91,7 @@ def test_a_layer_a_queue_and_fit_are_enough(mode):
     all_close(values["fed"], [step["hidden"] for step in replay()[0]])
 
 
-@single_device_modes
+@every_mode
 def test_dropout_and_batch_norm_train_as_in_an_untapped_run(mode):
     def build():
         keras.utils.set_random_seed(1)
@@ -107,11 +107,12 @@ def test_dropout_and_batch_norm_train_as_in_an_untapped_run(mode):
         model.compile(keras.optimizers.SGD(RATE, momentum=0.9), "mse", **mode.options)
         return model
 
-    untapped = build()
-    expected = fit(untapped, batch_size=11).history["loss"]
-    model = build()
-    with tap(model, gradients=True) as queue:
-        close(fit(model, batch_size=11).history["loss"], expected)
+    with mode.scope():
+        untapped = build()
+        expected = fit(untapped, X[:16], Y[:16]).history["loss"]
+        model = build()
+        with tap(model, gradients=True) as queue:
+            close(fit(model, X[:16], Y[:16]).history["loss"], expected)
     all_close(model.get_weights(), untapped.get_weights(), 1e-5)
     for record in queue:  # The mask is the one that the backward pass used too.
         kept = record["dropout"] != 0

@@ -71,6 +71,13 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._fitting = False
 
     def on_train_begin(self, logs: Any = None) -> None:
+        newest_only = self._channel.options.outfeed_mode is OutfeedMode.LAST
+        if self._stop_on_nan and newest_only and self.model.steps_per_execution > 1:
+            raise OutfeedError(
+                "With OutfeedMode.LAST the queue keeps one of the "
+                f"{self.model.steps_per_execution} steps of each execution, so `stop_on_nan` "
+                "would name the wrong step. Use OutfeedMode.ALL, which the callback keeps drained."
+            )
         self._begin()
         self._fitting = True
         self.non_finite = None

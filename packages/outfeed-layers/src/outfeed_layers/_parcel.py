@@ -66,9 +66,10 @@ class Parcel:
         self._manifest, self._step, self._phase = manifest, step, phase
         self._content: list[Any] | Record = parts
         self._updated = not manifest.has_update_flag or bool(tensors.to_numpy(parts[-1]))
-        self.nbytes = _OVERHEAD * (1 + len(manifest.names))
-        if not manifest.channel.options.statistics:
-            self.nbytes += sum(map(tensors.nbytes, parts))
+        overhead = _OVERHEAD * (1 + len(manifest.names))
+        held = sum(tensors.nbytes(part) for part in parts if not isinstance(part, Statistics))
+        self.unopened_bytes = overhead + held
+        self.nbytes = overhead if manifest.channel.options.statistics else overhead + held
 
     @property
     def empty(self) -> bool:

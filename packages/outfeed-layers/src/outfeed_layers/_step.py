@@ -11,6 +11,10 @@ from outfeed_layers._options import OutfeedMode, Phase
 from outfeed_layers._parcel import Cargo, Parcel
 from outfeed_layers._recorder import Recorder
 
+# Small records are fetched together, which takes far less time than one after each step.
+_FETCH_RECORDS = 8
+_FETCH_BYTES = 2**22
+
 
 class Step:
     """Runs the compiled step, and hands its extra outputs to the queues.
@@ -40,6 +44,9 @@ class Step:
         )
         self._watch = LossScaleWatch(model)
         self._in_flight: list[Parcel] = []
+        self._in_flight_bytes = 0
+        # A callback drains only what has been fetched, so the rest must not fill a queue.
+        self._fetch_bytes = min(_FETCH_BYTES, *(each.options.max_bytes // 4 for each in known))
 
     def __call__(self, *arguments: Any) -> Any:
         count = self._model.steps_per_execution
@@ -48,16 +55,24 @@ class Step:
         try:
             with self._watch:
                 result, cargoes = (self._recording if wanted else self._silent)(*arguments)
-            # The execution before this one has finished by now, so fetching it costs no wait.
-            for parcel in self._in_flight:
-                parcel.open()
-            self._in_flight = deliver(self.known, self._phase, cargoes)
+            self._fetch(in_a_pause=not wanted)
+            for parcel in deliver(self.known, self._phase, cargoes):
+                self._in_flight.append(parcel)
+                self._in_flight_bytes += parcel.unopened_bytes
         except StopIteration:
             raise
         except Exception:
             steps.rescue(self._model, self._phase, arguments, result)
             raise
         return result
+
+    def _fetch(self, *, in_a_pause: bool) -> None:
+        """Open earlier executions' parcels, while the device has the latest one to work on."""
+        full = len(self._in_flight) >= _FETCH_RECORDS or self._in_flight_bytes >= self._fetch_bytes
+        if full or in_a_pause:
+            for parcel in self._in_flight:
+                parcel.open()
+            self._in_flight, self._in_flight_bytes = [], 0
 
 
 def deliver(channels: Collection[Channel], phase: Phase, cargoes: list[Cargo]) -> list[Parcel]:
