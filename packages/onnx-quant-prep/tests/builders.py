@@ -140,7 +140,7 @@ def assert_standard(model):
     assert {node.domain for node in nodes(model)} == {""}
 
 
-def forced(model, feeds, mode, alpha=None, format="integer", assume_vnni=False):
+def forced(model, feeds, mode, alpha=None, format="integer", assume_vnni=False, floats=0):
     """Every site of the model in one mode, with no search."""
     from contextlib import closing
 
@@ -154,6 +154,7 @@ def forced(model, feeds, mode, alpha=None, format="integer", assume_vnni=False):
     from onnx_quant_prep.scheme import Backend
     from onnx_quant_prep.search.calibration import calibrate
     from onnx_quant_prep.search.options import Fitter
+    from onnx_quant_prep.search.smoothing import Setting
     from onnx_quant_prep.search.stages import cut
 
     backend = Backend(format, assume_vnni)
@@ -166,7 +167,7 @@ def forced(model, feeds, mode, alpha=None, format="integer", assume_vnni=False):
         samples.fill(twice, input_specs(light.proto.graph), None, labels=False)
         calibration = calibrate(cut(light, found.sites), samples.search, Progress(False))
     fitter = Fitter(found.units, calibration, backend)
-    plan = {site.name: fitter.scheme(site, mode, alpha) for site in found.sites}
+    plan = {site.name: fitter.scheme(site, mode, Setting(alpha, floats)) for site in found.sites}
     result = rewrite(light, found.sites, plan, backend).to_proto()
     assert_standard(result)
     return result

@@ -97,10 +97,10 @@ class Job:
                     "the recipe's calibration does not fit: it was edited, or made for other "
                     "weights. Give samples, and its decisions are calibrated afresh."
                 )
-            return self._result(recipe.plan, nodes)
+            return self._result(recipe.plan, nodes, recipe.backend)
         with self._bench(data) as bench:
             plan = recipe.plan if calibrated else recalibrate(recipe, self._survey, bench)
-            result = self._result(plan, nodes)
+            result = self._result(plan, nodes, recipe.backend)
             score = bench.on_held_out_rows(result._model)
             if not bench.target.met_by(score, with_margin=False):
                 raise bench.target.miss(score, "by this recipe")
@@ -124,7 +124,12 @@ class Job:
             raise _nothing_to_quantize([each.reason for each in found.skipped])
         chosen, score = found.searcher.search()
         nodes = node_reports(found, chosen.choice, bench.target.min_sqnr)
-        result = self._result(chosen.plan, nodes)
+        result = self._result(chosen.plan, nodes, found.backend)
+        if found.norm_saving:
+            result.notes.append(
+                "Layer norms are kept apart from the additions before them. "
+                f"That alone makes the float model {1 / (1 - found.norm_saving):.2f}× as fast."
+            )
         result.curve = curve(found, chosen)
         self._measure(result, bench, score)
         return result
@@ -140,8 +145,7 @@ class Job:
             "_inputs": self._inputs,
         }
 
-    def _result(self, plan: Plan, nodes: list[NodeReport]) -> QuantizationResult:
-        backend, min_sqnr = self._settings.backend, self._settings.target.min_sqnr
+    def _result(self, plan: Plan, nodes: list[NodeReport], backend: Backend) -> QuantizationResult:
         plan = {site.name: plan[site.name] for site in self._survey.sites if site.name in plan}
         model = rewrite(self._model, self._survey.sites, plan, backend)
         if (size := model.file_bytes()) > self._size:
@@ -150,7 +154,7 @@ class Job:
                 "Its weights are too small a part of it, so keep the float model."
             )
         reasons = {node.name: node.reason for node in nodes if node.reason}
-        recipe = Recipe(backend, min_sqnr, self._weights, plan, reasons)
+        recipe = Recipe(backend, self._settings.target.min_sqnr, self._weights, plan, reasons)
         basics = self._basics(nodes)
         return QuantizationResult(**basics, quantized_bytes=size, _model=model, _recipe=recipe)
 

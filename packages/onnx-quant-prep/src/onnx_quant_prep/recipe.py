@@ -20,8 +20,11 @@ from onnx_quant_prep.scheme import Backend, Format, Mode, Plan, Scheme
 
 KIND, VERSION = "onnx-quant-prep recipe", 1
 _VECTORS = ("divisor", "mean", "output_reach")
-_KEYS = ("kind", "version", "format", "assume_vnni", "min_sqnr", "weights", "float", "nodes")
-_NODE_KEYS = ("mode", "alpha", "input_range", *_VECTORS)
+_KEYS = (
+    *("kind", "version", "format", "assume_vnni", "split_norms"),
+    *("min_sqnr", "weights", "float", "nodes"),
+)
+_NODE_KEYS = ("mode", "alpha", "float_channels", "input_range", *_VECTORS)
 
 
 @dataclass
@@ -36,7 +39,13 @@ class Recipe:
 
     def to_bytes(self) -> bytes:
         values = (
-            *(KIND, VERSION, self.backend.format, self.backend.assume_vnni),
+            *(
+                KIND,
+                VERSION,
+                self.backend.format,
+                self.backend.assume_vnni,
+                self.backend.split_norms,
+            ),
             *(self.min_sqnr, self.weights, self.reasons),
             {name: _write_scheme(scheme) for name, scheme in self.plan.items()},
         )
@@ -70,6 +79,7 @@ def read_recipe(path: Path) -> Recipe:
         backend = Backend(
             _one_of(document, "format", get_args(Format)),
             _one_of(document, "assume_vnni", (False, True)),
+            _one_of({"split_norms": False} | document, "split_norms", (False, True)),
         )
         reasons = {name: str(reason) for name, reason in document["float"].items()}
         recipe = Recipe(backend, _number(document["min_sqnr"]), document["weights"], {}, reasons)
@@ -84,6 +94,8 @@ def read_recipe(path: Path) -> Recipe:
 
 def _write_scheme(scheme: Scheme) -> dict[str, Any]:
     entry = {key: value for key in _NODE_KEYS if (value := getattr(scheme, key)) is not None}
+    if not scheme.float_channels:
+        del entry["float_channels"]
     for key in set(_VECTORS) & set(entry):
         entry[key] = base64.b64encode(entry[key].astype("<f4").tobytes()).decode()
     return entry
@@ -97,6 +109,9 @@ def _read_scheme(entry: dict[str, Any]) -> Scheme:
         raise ValueError("'alpha' must lie between 0 and 1")
     if scheme.divisor is not None and (scheme.divisor <= 0).any():
         raise ValueError("'divisor' must be positive")
+    channels = scheme.float_channels = list(entry.get("float_channels", []))
+    if not all(type(n) is int and n >= 0 for n in channels) or len(set(channels)) < len(channels):
+        raise ValueError("'float_channels' must be distinct whole numbers from 0 up")
     if "input_range" in entry:
         low, high = map(float, entry["input_range"])
         if not -math.inf < low <= 0 <= high < math.inf:

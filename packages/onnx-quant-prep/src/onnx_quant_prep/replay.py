@@ -9,6 +9,7 @@ from onnx_quant_prep.search.bench import Bench
 from onnx_quant_prep.search.calibration import calibrate
 from onnx_quant_prep.search.explain import skipped_reports
 from onnx_quant_prep.search.options import Fitter
+from onnx_quant_prep.search.smoothing import Setting
 from onnx_quant_prep.search.stages import cut
 from onnx_quant_prep.sites import Site
 
@@ -26,6 +27,9 @@ def check_fit(recipe: Recipe, found: Survey) -> None:
             raise unknown_node("with a weight has the recipe's name", name, sites)
         if scheme.mode not in MODES[recipe.backend.format, sites[name].kind]:
             raise InputError(f"the recipe's mode {scheme.mode!r} does not apply to {name!r}.")
+        channels = sites[name].in_channels if sites[name].kind == "matmul" else 0
+        if max(scheme.float_channels, default=-1) >= channels:
+            raise InputError(f"the recipe's 'float_channels' are no channels of a MatMul {name!r}.")
     for unit in found.units:
         if len({site.name in recipe.plan for site in unit}) > 1:
             names = ", ".join(site.name for site in unit)
@@ -48,7 +52,7 @@ def is_complete(site: Site, scheme: Scheme, backend: Backend) -> bool:
 
 
 def recalibrate(recipe: Recipe, found: Survey, bench: Bench) -> Plan:
-    """The same modes and strengths, fitted to the weights and samples at hand."""
+    """The same modes and settings, fitted to the weights and samples at hand."""
     units = [unit for unit in found.units if unit[0].name in recipe.plan]
     sites = [site for unit in units for site in unit]
     calibration = calibrate(cut(bench.model, sites), bench.samples.search, bench.progress)
@@ -56,9 +60,10 @@ def recalibrate(recipe: Recipe, found: Survey, bench: Bench) -> Plan:
         if problem := calibration.problem(site.name):
             raise InputError(f"cannot calibrate {site.name!r}: {problem}. Give other samples.")
     fitter = Fitter(units, calibration, recipe.backend)
+    decided = [(site, recipe.plan[site.name]) for site in sites]
     return {
-        site.name: fitter.scheme(site, recipe.plan[site.name].mode, recipe.plan[site.name].alpha)
-        for site in sites
+        site.name: fitter.scheme(site, old.mode, Setting(old.alpha, len(old.float_channels)))
+        for site, old in decided
     }
 
 

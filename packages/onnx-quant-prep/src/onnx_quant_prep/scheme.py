@@ -1,6 +1,6 @@
 """How one site is quantized: everything that the rewrite needs beside the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from onnx_quant_prep.graph.index import Array
@@ -20,10 +20,14 @@ MODES: dict[tuple[Format, str], tuple[Mode, ...]] = {
 
 @dataclass(frozen=True)
 class Backend:
-    """The operators to emit, and whether the CPU may be assumed not to saturate."""
+    """The operators to emit, and whether the CPU may be assumed not to saturate.
+
+    `split_norms` keeps ONNX Runtime from fusing layer norms with the additions before them.
+    """
 
     format: Format = "integer"
     assume_vnni: bool = False
+    split_norms: bool = False
 
     @property
     def opset(self) -> int:
@@ -38,6 +42,7 @@ class Scheme:
     mean: the input's mean, from which the bias makes up for the weight's rounding.
     input_range: the lowest and highest smoothed input that a static grid covers.
     output_reach: the largest magnitude that a static Conv's output grid covers.
+    float_channels: a MatMul's input channels that bypass the integer product.
     """
 
     mode: Mode
@@ -46,9 +51,12 @@ class Scheme:
     mean: Array | None = None
     input_range: tuple[float, float] | None = None
     output_reach: Array | None = None
+    float_channels: list[int] = field(default_factory=list)
 
     def __str__(self) -> str:
-        return self.mode if self.alpha is None else f"{self.mode}, α={self.alpha:g}"
+        alpha = "" if self.alpha is None else f", α={self.alpha:g}"
+        count = len(self.float_channels)
+        return f"{self.mode}{alpha}" + (f", {count} float channels" if count else "")
 
 
 # Node name to scheme. A node that is absent stays in float.

@@ -7,6 +7,7 @@ from onnx_quant_prep.graph.walk import all_graphs, refill
 from onnx_quant_prep.rewrite.conv import ConvEmitter
 from onnx_quant_prep.rewrite.emitter import Emitter
 from onnx_quant_prep.rewrite.matmul import emit_matmul
+from onnx_quant_prep.rewrite.norms import split_norms
 from onnx_quant_prep.rewrite.table import emit_table
 from onnx_quant_prep.scheme import Backend, Plan
 from onnx_quant_prep.sites import Site
@@ -34,4 +35,6 @@ def rewrite(model: Model, sites: Iterable[Site], plan: Plan, backend: Backend) -
             else:
                 (emit_table if site.kind == "table" else emit_matmul)(emit, site, plan[site.name])
         refill(graph.node, emit.nodes)
+    if backend.split_norms:
+        split_norms(result)
     return result.pruned()

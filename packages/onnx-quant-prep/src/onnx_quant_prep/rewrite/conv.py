@@ -34,7 +34,7 @@ class ConvEmitter:
         emit = self._emit
         weight = round_weight(site, scheme, pair_safe=not emit.backend.assume_vnni)
         inputs = [
-            fake_quantized(emit, emit.smoothed(site, site.input, scheme.divisor), scheme),
+            fake_quantized(emit, emit.smoothed(site, site.input, scheme), scheme),
             stored_weight(emit, weight.values, weight.scale, axis=0),
             *([] if weight.bias is None else [emit.constant(weight.bias)]),
         ]
@@ -45,7 +45,7 @@ class ConvEmitter:
         """ConvInteger with unsigned weights, whose kernel cannot saturate."""
         emit = self._emit
         weight = round_weight(site, scheme, pair_safe=False)
-        smoothed = emit.smoothed(site, site.input, scheme.divisor)
+        smoothed = emit.smoothed(site, site.input, scheme)
         value, step, zero = emit.ops("DynamicQuantizeLinear", 3, smoothed)
         scale = emit.op("Mul", step, emit.channels(site, weight.scale))
         unsigned = emit.constant(weight.values.view(np.uint8) ^ np.uint8(128))
@@ -67,9 +67,7 @@ class ConvEmitter:
         grid = emit.constant(step), emit.constant(zero)
         value = self._integer_inputs.get(site.name)
         if value is None:
-            value = emit.op(
-                "QuantizeLinear", emit.smoothed(site, site.input, scheme.divisor), *grid
-            )
+            value = emit.op("QuantizeLinear", emit.smoothed(site, site.input, scheme), *grid)
 
         follower = self._follower(site)
         out_steps, out_zero = _own_grid(site, scheme) if follower is None else _grid(site, follower)

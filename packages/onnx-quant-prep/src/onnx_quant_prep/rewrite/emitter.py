@@ -10,7 +10,7 @@ from onnx_quant_prep.graph.index import Array
 from onnx_quant_prep.graph.model import Model, add_constant
 from onnx_quant_prep.graph.naming import fresh, value_names
 from onnx_quant_prep.graph.walk import all_nodes
-from onnx_quant_prep.scheme import Backend
+from onnx_quant_prep.scheme import Backend, Scheme
 from onnx_quant_prep.sites import Site
 
 
@@ -76,8 +76,13 @@ class Emitter:
         trailing = (1,) * (site.weight.ndim - 2)
         return self.constant(vector.reshape(-1, *trailing), np.float32)
 
-    def smoothed(self, site: Site, value: str, divisor: Array | None) -> str:
-        return value if divisor is None else self.op("Mul", value, self.channels(site, 1 / divisor))
+    def smoothed(self, site: Site, value: str, scheme: Scheme) -> str:
+        """What is left of `value` to be rounded."""
+        if scheme.divisor is None and not scheme.float_channels:
+            return value
+        factors = np.ones(site.in_channels) if scheme.divisor is None else 1 / scheme.divisor
+        factors[scheme.float_channels] = 0
+        return self.op("Mul", value, self.channels(site, factors))
 
     def finish(self, output: str) -> None:
         """Give the last node the output name of what it replaces."""

@@ -12,10 +12,10 @@ from onnx_quant_prep.sites import Site
 
 def emit_matmul(emit: Emitter, site: Site, scheme: Scheme) -> None:
     weight = round_weight(site, scheme, pair_safe=not emit.backend.assume_vnni)
-    value = site.input
+    source = site.input
     if site.input_permutation:
-        value = emit.op("Transpose", value, perm=site.input_permutation)
-    value = emit.smoothed(site, value, scheme.divisor)
+        source = emit.op("Transpose", source, perm=site.input_permutation)
+    value = emit.smoothed(site, source, scheme)
 
     if emit.backend.format == "qdq":
         value = fake_quantized(emit, value, scheme)
@@ -33,6 +33,8 @@ def emit_matmul(emit: Emitter, site: Site, scheme: Scheme) -> None:
         adds = [node for node in site.absorbed if node.op_type == "Add"]
         inputs = value, emit.constant(weight.bias)
         value = emit.like(adds[0], "Add", *inputs) if adds else emit.op("Add", *inputs)
+    if scheme.float_channels:
+        value = emit.op("Add", value, _float_product(emit, site, scheme.float_channels, source))
     if site.output_permutation:
         value = emit.op("Transpose", value, perm=site.output_permutation)
     if site.addend:
@@ -55,3 +57,10 @@ def _integer_product(emit: Emitter, site: Site, scheme: Scheme, value: str, weig
     matrix, no_offset = emit.constant(weight.values.T), emit.constant(0, np.int8)
     product = emit.like(site.node, "MatMulInteger", value, matrix, zero, no_offset)
     return emit.op("Mul", emit.op("Cast", product, to=TensorProto.FLOAT), scale)
+
+
+def _float_product(emit: Emitter, site: Site, channels: list[int], value: str) -> str:
+    """The share of a few outlier channels, which would stretch the grids of all the others."""
+    matrix = site.weight[:, channels].T * (1 if site.gain is None else site.gain)
+    outliers = emit.op("Gather", value, emit.constant(channels, np.int64), axis=-1)
+    return emit.unshared("MatMul", outliers, emit.constant(matrix, np.float32))

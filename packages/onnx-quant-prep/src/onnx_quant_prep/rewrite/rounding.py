@@ -52,6 +52,7 @@ def round_weight(
         block = site.block(outputs)
         if scheme.divisor is not None:
             block *= site.per_input(scheme.divisor, outputs)
+        block[:, scheme.float_channels] = 0
         step = channel_scales(site, block, pair_safe=pair_safe)
         if smallest_scale is not None:
             step = np.maximum(step, smallest_scale[outputs])

@@ -50,7 +50,8 @@ def curve(study: Study, chosen: Candidate | None) -> list[CurvePoint]:
     choice: Choice = {}
     for step in study.steps:
         choice[step.unit] = step
-        left = study.float_seconds - sum(trial.seconds_saved for trial in choice.values())
+        saved = sum(trial.seconds_saved for trial in choice.values())
+        left = study.float_seconds * (1 - study.norm_saving) - saved
         speedup = study.float_seconds / max(left, study.float_seconds / 10)
         sqnr = float(decibels(1.0, predicted_noise(choice).max()))
         points.append(CurvePoint(sum(map(len, choice)), sqnr, speedup, measured=False))

@@ -4,12 +4,12 @@ from collections import defaultdict
 
 from onnx_quant_prep.scheme import MODES, Backend, Mode, Plan, Scheme
 from onnx_quant_prep.search.calibration import Calibration
-from onnx_quant_prep.search.smoothing import Smoother
+from onnx_quant_prep.search.smoothing import Setting, Smoother
 from onnx_quant_prep.sites import Site, Unit
 
 
 class Fitter:
-    """Turns a decision, a mode and an α, into a scheme."""
+    """Turns a decision, a mode and a setting, into a scheme."""
 
     def __init__(self, units: list[Unit], calibration: Calibration, backend: Backend) -> None:
         self._backend = backend
@@ -24,29 +24,29 @@ class Fitter:
             smoother = Smoother(sites, calibration, backend)
             self._smoothers |= {site.name: smoother for site in sites}
 
-    def scheme(self, site: Site, mode: Mode, alpha: float | None) -> Scheme:
+    def scheme(self, site: Site, mode: Mode, setting: Setting) -> Scheme:
         if site.kind == "table":
             return Scheme(mode)
-        return self._smoothers[site.name].scheme(site, mode, alpha)
+        return self._smoothers[site.name].scheme(site, mode, setting)
 
     def options(self, unit: Unit) -> list[Plan]:
-        """One plan for the unit per mode, each at its best α."""
-        modes = [self._modes(site) for site in unit]
+        """One plan for the unit per mode, each at its best setting."""
+        own = {site.name: self._schemes(site, unit) for site in unit}
         return [
-            {
-                site.name: self._fitted(site, own[min(position, len(own) - 1)], unit)
-                for site, own in zip(unit, modes, strict=True)
-            }
-            for position in range(max(map(len, modes)))
+            {name: schemes[min(position, len(schemes) - 1)] for name, schemes in own.items()}
+            for position in range(max(map(len, own.values())))
         ]
 
-    def _modes(self, site: Site) -> tuple[Mode, ...]:
-        if site.keep_output_exact and self._backend.format == "integer":
-            return ("dynamic",)
-        return MODES[self._backend.format, site.kind]
-
-    def _fitted(self, site: Site, mode: Mode, unit: Unit) -> Scheme:
+    def _schemes(self, site: Site, unit: Unit) -> list[Scheme]:
+        integer = self._backend.format == "integer"
+        modes = MODES[self._backend.format, site.kind]
+        if site.keep_output_exact and integer:
+            modes = ("dynamic",)
         # Smoothing a shared weight for each of its inputs would store it many times.
-        smooth = site.kind != "table" and sum(each.kind != "table" for each in unit) == 1
-        alpha = self._smoothers[site.name].best_alpha(mode) if smooth else None
-        return self.scheme(site, mode, alpha)
+        if site.kind == "table" or sum(each.kind != "table" for each in unit) > 1:
+            return [self.scheme(site, mode, Setting()) for mode in modes]
+        best, with_floats = self._smoothers[site.name].best, integer and site.kind == "matmul"
+        # Float channels take time, so the first mode is tried without them too.
+        decisions = [(modes[0], best(modes[0], with_floats=False))]
+        decisions += [(mode, best(mode, with_floats=with_floats)) for mode in modes]
+        return [self.scheme(site, *decision) for decision in dict.fromkeys(decisions)]

@@ -26,7 +26,10 @@ def pool_timings(trials: list[Trial], rows: Callable[[str], int]) -> None:
     alike: dict[object, list[Trial]] = defaultdict(list)
     for trial in trials:
         schemes = [(site, trial.plan[site.name]) for site in trial.unit]
-        work = [(s.weight.shape, s.groups, rows(s.name), q.mode, not q.alpha) for s, q in schemes]
+        work = [
+            (s.weight.shape, s.groups, rows(s.name), q.mode, not q.alpha, not q.float_channels)
+            for s, q in schemes
+        ]
         alike[tuple(work)].append(trial)
     for group in alike.values():
         median = statistics.median(trial.seconds_saved for trial in group)

@@ -5,6 +5,7 @@ output from the statistics alone, so trying one costs a pass over the weights an
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,10 +18,20 @@ from onnx_quant_prep.sites import Site
 ALPHAS = (None, 0.3, 0.5, 0.65, 0.8, 0.9, 1.0)
 # Smoothing costs a pass over the input, so it has to remove at least this much noise.
 _WORTHWHILE = 0.8
+# So do channels in float. For each count, the share of the noise that may remain.
+_FLOATS = {0: 1.0, 4: 0.65, 16: 0.55}
+_MOST_FLOAT_SHARE = 1 / 16
 # The bias makes up for rounding where the input's mean has this much power beside its variance.
 _NOTABLE_MEAN = 0.02
 # The weight's noise is estimated on about this many of its values.
 _SAMPLED_WEIGHTS = 2**17
+
+
+class Setting(NamedTuple):
+    """SmoothQuant's strength, and how many input channels stay in float."""
+
+    alpha: float | None = None
+    floats: int = 0
 
 
 class Smoother:
@@ -32,22 +43,30 @@ class Smoother:
         summaries = [_summarize(site) for site in sites]
         self._weight_peak = np.max([peak for peak, _ in summaries], axis=0)
         self._weight_power = np.sum([power for _, power in summaries], axis=0)
-        self._weight_noises: dict[float | None, float] = {}
+        self._input_peak = np.maximum(self._input.peak, self._input.usual_peak).astype(np.float64)
+        self._loudest = np.argsort(-self._input_peak * self._weight_peak, kind="stable")
+        self._weight_noises: dict[Setting, float] = {}
 
-    def best_alpha(self, mode: Mode) -> float | None:
-        def noise(alpha: float | None) -> float:
-            total = self._input_noise(mode, alpha) + self._weight_noise(alpha)
-            return total * _WORTHWHILE if alpha is None else total
+    def best(self, mode: Mode, *, with_floats: bool) -> Setting:
+        def noise(setting: Setting) -> float:
+            total = self._input_noise(mode, setting) + self._weight_noise(setting)
+            return total * _WORTHWHILE if setting.alpha is None else total / _FLOATS[setting.floats]
 
-        return min(ALPHAS, key=noise)
+        settings = [Setting(alpha) for alpha in ALPHAS]
+        if with_floats:
+            counts = [n for n in _FLOATS if 0 < n <= len(self._loudest) * _MOST_FLOAT_SHARE]
+            settings += [Setting(alpha, count) for count in counts for alpha in ALPHAS[2:]]
+        return min(settings, key=noise)
 
-    def scheme(self, site: Site, mode: Mode, alpha: float | None) -> Scheme:
+    def scheme(self, site: Site, mode: Mode, setting: Setting) -> Scheme:
+        alpha = setting.alpha
         scheme = Scheme(mode, alpha, None if alpha is None else self._divisor(alpha))
+        scheme.float_channels = sorted(self._loudest[: setting.floats].tolist())
         mean, seen = self._input.mean, self._input
         if np.square(mean).sum() > seen.variance.sum() * max(_NOTABLE_MEAN, 4 / seen.count):
             scheme.mean = mean
         if mode == "static":
-            low, high = self._range(mode, self._divisor(alpha))
+            low, high = self._range(mode, self._factors(setting)[0])
             # A grid that stops at a Clip's ceiling can do the Clip's work.
             if scheme.divisor is None:
                 high = min(high, site.input_ceiling)
@@ -59,8 +78,7 @@ class Smoother:
         return scheme
 
     def _divisor(self, alpha: float | None) -> Array:
-        seen, weight = self._input, self._weight_peak
-        peak = np.maximum(seen.peak, seen.usual_peak).astype(np.float64)
+        peak, weight = self._input_peak, self._weight_peak
         if alpha is None or not (peak * weight).any():
             return np.ones(len(peak), np.float32)
         # A channel that was quiet in calibration may wake up, and must not be blown up then.
@@ -71,37 +89,44 @@ class Smoother:
         normalized: Array = (divisor / np.median(divisor)).astype(np.float32)
         return normalized
 
-    def _range(self, mode: Mode, divisor: Array) -> tuple[float, float]:
-        factor = (self._input.headroom if mode == "static" else 1) / divisor
+    def _factors(self, setting: Setting) -> tuple[Array, Array]:
+        """What each channel's input and its weights are multiplied by before they are rounded."""
+        divisor = self._divisor(setting.alpha)
+        rounded = np.ones_like(divisor)
+        rounded[self._loudest[: setting.floats]] = 0
+        return rounded / divisor, rounded * divisor
+
+    def _range(self, mode: Mode, on_input: Array) -> tuple[float, float]:
+        factor = (self._input.headroom if mode == "static" else 1) * on_input
         return float((self._input.low * factor).min()), float((self._input.high * factor).max())
 
-    def _input_noise(self, mode: Mode, alpha: float | None) -> float:
-        divisor = self._divisor(alpha).astype(np.float64)
-        low, high = self._range(mode, divisor)
+    def _input_noise(self, mode: Mode, setting: Setting) -> float:
+        on_input, on_weight = (each.astype(np.float64) for each in self._factors(setting))
+        low, high = self._range(mode, on_input)
         if mode == "per-row":
-            width_squared = np.mean(np.abs(self._input.kept / divisor).max(axis=1) ** 2)
+            width_squared = np.mean(np.abs(self._input.kept * on_input).max(axis=1) ** 2)
             width_squared *= 4 if low < 0 else 1
         elif self._backend.format == "qdq":
             width_squared = (2 * max(-low, high)) ** 2
         else:
             width_squared = (high - low) ** 2
-        return float(width_squared / 255**2 / 12 * (self._weight_power * divisor**2).sum())
+        return float(width_squared / 255**2 / 12 * (self._weight_power * on_weight**2).sum())
 
-    def _weight_noise(self, alpha: float | None) -> float:
-        if alpha not in self._weight_noises:
-            divisor = self._divisor(alpha)
+    def _weight_noise(self, setting: Setting) -> float:
+        if setting not in self._weight_noises:
+            on_input, on_weight = self._factors(setting)
             # The mean's share of the error goes into the bias.
-            variance = self._input.variance / divisor**2
+            variance = self._input.variance * on_input**2
             noise = 0.0
             for site in self._sites:
                 stride = max(1, site.weight.size // _SAMPLED_WEIGHTS)
                 outputs = slice(None, None, stride)
-                block = site.block(outputs) * site.per_input(divisor, outputs)
+                block = site.block(outputs) * site.per_input(on_weight, outputs)
                 steps = channel_scales(site, block, pair_safe=not self._backend.assume_vnni)
                 exposure = site.per_input(variance, outputs).sum(axis=(1, 2)) * block.shape[2]
                 noise += (steps.astype(np.float64) ** 2 * exposure).mean() * site.out_channels / 12
-            self._weight_noises[alpha] = noise
-        return self._weight_noises[alpha]
+            self._weight_noises[setting] = noise
+        return self._weight_noises[setting]
 
 
 def _summarize(site: Site) -> tuple[Array, Array]:

@@ -1,9 +1,10 @@
 """From a model and its samples to ranked trials and a searcher over them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx_quant_prep.discovery import Skipped, Survey
-from onnx_quant_prep.errors import ModelRunError
+from onnx_quant_prep.errors import InputError, ModelRunError
+from onnx_quant_prep.rewrite.norms import split_norms
 from onnx_quant_prep.scheme import Backend, Plan
 from onnx_quant_prep.search.bench import Bench
 from onnx_quant_prep.search.calibration import Calibration, calibrate
@@ -25,11 +26,16 @@ from onnx_quant_prep.sites import Site, Unit
 # Ranking takes as many rows as this many multiply-adds allow, within these bounds.
 _RANKING_WORK = 1e12
 _FEWEST_ROWS, _MOST_ROWS = 4, 32
+# Layer norms are split from their additions only for at least this share of the run time.
+_LEAST_NORM_SAVING = 0.02
 
 
 @dataclass
 class Study:
-    """Every weighted node is in a trial's unit or in `skipped`."""
+    """Every weighted node is in a trial's unit or in `skipped`.
+
+    `norm_saving` is the share of the float model's time that `backend.split_norms` saves.
+    """
 
     trials: list[Trial]
     steps: list[Trial]
@@ -37,6 +43,8 @@ class Study:
     skipped: list[Skipped]
     float_seconds: float
     searcher: Searcher
+    backend: Backend
+    norm_saving: float
 
 
 def study(bench: Bench, found: Survey, backend: Backend) -> Study:
@@ -73,8 +81,21 @@ def study(bench: Bench, found: Survey, backend: Backend) -> Study:
         trials = _faster_reading(trials, as_one_chain(trials), bench, backend, float_seconds)
     gain = gain_function(trials, float_seconds, bench.model.weight_bytes)
     steps = order(trials, gain)
+    norm_saving = _norm_saving(bench) if backend.format == "integer" else 0.0
+    backend = replace(backend, split_norms=norm_saving > 0)
     searcher = Searcher(bench, trials, steps, backend)
-    return Study(trials, steps, gain, skipped, float_seconds, searcher)
+    return Study(trials, steps, gain, skipped, float_seconds, searcher, backend, norm_saving)
+
+
+def _norm_saving(bench: Bench) -> float:
+    split = bench.model.copy()
+    if not split_norms(split):
+        return 0.0
+    try:
+        before, after = bench.compare_seconds(split)
+    except InputError:  # ONNX Runtime has Sum for fewer types than Add.
+        return 0.0
+    return saving if (saving := 1 - after / before) >= _LEAST_NORM_SAVING else 0.0
 
 
 def _faster_reading(
