@@ -83,7 +83,13 @@ def through_onnx(case: Case, dynamo: bool) -> Build:
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/model.onnx"
         torch.onnx.export(
-            case.model, case.inputs, path, input_names=names, dynamo=dynamo, verbose=False, **options
+            case.model,
+            case.inputs,
+            path,
+            input_names=names,
+            dynamo=dynamo,
+            verbose=False,
+            **options,
         )
         if not parser.parse_from_file(path):
             raise RuntimeError(f"OnnxParser failed: {parser.get_error(0)}")

@@ -134,6 +134,6 @@ def test_conditions_on_sizes_survive_saving(tmp_path):
     shapes = ((None, {0: Dim.DYNAMIC(max=8)}),)
     save(tmp_path / "m.pt2", model, torch.ones(1), torch.ones(4), shapes=shapes)
     network = fx_trt.convert(*load_program(tmp_path / "m.pt2"))
-    assert network.evaluate(torch.ones(1), torch.ones(2)).tolist() == [3, 3]
+    assert network.evaluate(torch.ones(1), torch.ones(2))[0].tolist() == [3, 3]
     with pytest.raises(fx_trt.InputError, match="traced for inputs with"):
         network.evaluate(torch.ones(1), torch.ones(3))

@@ -1,7 +1,5 @@
 import copy
 import gc
-import subprocess
-import sys
 
 import pytest
 import tensorrt_rtx as trt
@@ -15,33 +13,6 @@ import fx_trt_converters as fx_trt
 
 def small():
     return randomized(nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(inplace=True)))
-
-
-def test_public_surface():
-    assert set(fx_trt.__all__) == {
-        *("convert", "check", "compile", "load", "reference", "tensorrt_converter", "constant"),
-        *("Network", "Report", "CompiledModule", "Unsupported", "Divergence"),
-        *("FxTrtError", "MissingTensorRTError", "InputError", "TraceError", "ConversionError"),
-        *("UnsupportedError", "BuildError", "EngineError", "FormatError"),
-    }
-    assert all(hasattr(fx_trt, name) for name in fx_trt.__all__)
-    assert fx_trt.reference.__all__ == ["evaluate"]
-
-
-def test_imports_without_tensorrt_and_then_names_the_install_command():
-    code = """
-import sys
-sys.modules["tensorrt_rtx"] = sys.modules["tensorrt"] = None
-import torch, fx_trt_converters as fx_trt
-assert not {"onnx", "transformers", "tensorrt_rtx_bindings"} & set(sys.modules)
-fx_trt.tensorrt_converter(torch.nn.ReLU)(print)
-try:
-    fx_trt.convert(torch.nn.ReLU(), (torch.ones(1),))
-except ImportError as error:
-    print(error)
-"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "`pip install tensorrt-rtx`" in done.stdout
 
 
 def test_the_definition_is_real_and_strongly_typed():

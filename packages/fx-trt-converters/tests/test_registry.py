@@ -146,8 +146,14 @@ def test_a_module_that_cannot_be_traced_with_weights_and_several_results():
 
 def test_a_quantized_module():
     calls = register(nnq.Quantize)
-    assert torch.equal(evaluate(nn.Sequential(nnq.Quantize(0.1, 0, torch.quint8))), -X)
+    result = evaluate(nn.Sequential(nnq.Quantize(0.5, 128, torch.quint8), nn.Flatten(0)))
+    assert (result.q_scale(), result.dequantize().tolist()) == (0.5, (-X).flatten().tolist())
     assert type(calls[0][0]) is nnq.Quantize
+
+
+def test_a_module_that_reads_a_value():
+    register(Reader := type("Reader", (nn.Module,), {"forward": lambda _, x: x * x.max().item()}))
+    assert torch.equal(evaluate(nn.Sequential(Reader())), -X)
 
 
 def test_weights_arrive_as_tensors():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,10 +13,12 @@ from torch.fx import GraphModule
 from . import library
 from .compiling import compile
 from .errors import InputError
-from .runtime.module import CompiledModule, require_runtime
+from .runtime.module import require_runtime
 from .torch_internals import is_model_state, version_of
+from .tracing.flattening import OVERWRITES
 
 MAX_SHAPES = 32
+_log = logging.getLogger("fx_trt_converters")
 
 
 def backend(
@@ -55,7 +58,7 @@ class _Specializer:
         self._graph, self._options = graph, options
         placeholders = graph.graph.find_nodes(op="placeholder")
         self._is_state = [is_model_state(node) for node in placeholders]
-        self._modules: OrderedDict[object, tuple[CompiledModule, object]] = OrderedDict()
+        self._modules: OrderedDict[object, tuple[torch.nn.Module, object]] = OrderedDict()
 
     def __call__(self, *arguments: Any) -> Any:
         tensors = [i for i, value in enumerate(arguments) if isinstance(value, torch.Tensor)]
@@ -63,13 +66,21 @@ class _Specializer:
         key = tuple(map(_key, arguments, self._is_state))
         if key not in self._modules:
             bound = _Bound(self._graph, arguments, free)
-            module = compile(bound, tuple(arguments[i] for i in free), **self._options)
+            module = self._compiled(bound, tuple(arguments[index] for index in free))
             # Holding the weights keeps their addresses, which are in the key, from being reused.
             self._modules[key] = module, bound
             if len(self._modules) > MAX_SHAPES:
                 self._modules.popitem(last=False)
         self._modules.move_to_end(key)
         return self._modules[key][0](*(arguments[index] for index in free))
+
+    def _compiled(self, bound: _Bound, inputs: tuple[Any, ...]) -> torch.nn.Module:
+        module = compile(bound, inputs, **self._options)
+        if any(note.startswith(OVERWRITES) for note in module.notes):
+            # The code after a graph break may read that tensor, and an engine would not write it.
+            _log.warning("A graph that writes to its input stays in PyTorch.")
+            return bound
+        return module
 
 
 def _key(argument: Any, is_state: bool) -> object:

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from .errors import FormatError
-from .torch_internals import schema_of
+from .torch_internals import schema_of, sym_sqrt
 
 _ARITHMETIC = "getitem add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_"
-_SYMBOLIC = "sym_max sym_min sym_not sym_ite sym_sum sym_float sym_int _sym_sqrt"
+_SYMBOLIC = "sym_max sym_min sym_not sym_ite sym_sum sym_float sym_int"
 FUNCTIONS: dict[str, Any] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
     **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc")},
     **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC.split()},
+    f"torch.{sym_sqrt.__name__}": sym_sqrt,
 }
 _OPERATOR = re.compile(r"torch\.ops\.([A-Za-z_]\w*)\.([A-Za-z_]\w*)\.([A-Za-z_]\w*)", re.ASCII)
 _TOUCH_FILES = ("aten::from_file", "aten::save")

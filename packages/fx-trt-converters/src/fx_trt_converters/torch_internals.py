@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private API for tracing. A test fails clearly when one of them changes."""
+"""Every use of PyTorch's private API. A test fails clearly when one of them changes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree"]
+
+sym_sqrt: Callable[[Any], Any] = torch._sym_sqrt  # type: ignore[attr-defined]
 
 
 def schema_of(target: Any) -> Any:
@@ -55,6 +57,24 @@ def hint_of(size: Any) -> Any:
 def size_guards(program: torch.export.ExportedProgram) -> list[str]:
     """Python conditions on input sizes under which the graph was traced."""
     return list(program._guards_code)
+
+
+def call_on_fakes(function: Callable[[], list[Any]], fake: Any) -> list[Any]:
+    """Call `function` inside a fake kernel, where reading a tensor's values makes new symbols.
+
+    Export insists that each of those shows in a result's shape, so the others are forgotten.
+    """
+    from torch.fx.experimental.symbolic_shapes import free_symbols
+
+    environment = fake.fake_mode.shape_env
+    kept = set(environment.pending_fresh_unbacked_symbols)
+    try:
+        results = function()
+        kept |= set(free_symbols([r for r in results if isinstance(r, torch.Tensor)]))
+        return results
+    finally:
+        pending = environment.pending_fresh_unbacked_symbols
+        pending[:] = [symbol for symbol in pending if symbol in kept]
 
 
 def decomposition_of(target: Any) -> Callable[..., Any] | None:

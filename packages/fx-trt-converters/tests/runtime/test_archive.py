@@ -101,3 +101,11 @@ def test_other_files(saved, tmp_path):
     for name in ("checkpoint.pt", "cut.zip"):
         with pytest.raises(fx_trt.FormatError, match=f"{name}. It is damaged"):
             fx_trt.load(tmp_path / name, runtime="reference")
+
+
+def test_version_1_keeps_the_settings_of_its_layers():
+    module = fx_trt.load(FROZEN / "layers-v1.zip", runtime="reference")
+    case = json.loads((FROZEN / "layers-v1.json").read_text())
+    result = module(torch.tensor(case["input"]), 2)
+    torch.testing.assert_close(result.features, torch.tensor(case["features"]))
+    assert (result.best.tolist(), result.count) == (case["best"], 3)

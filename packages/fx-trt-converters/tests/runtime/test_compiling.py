@@ -72,7 +72,7 @@ def with_cond(x):
     ("function", "engines"),
     [
         (branches, 2),
-        (sizes_across_parts, 2),
+        (sizes_across_parts, 3),
         (sizes_from_data, 2),
         (with_cond, 2),
         (torch.lgamma, 0),
@@ -113,6 +113,30 @@ class TestBackend:
         assert len(builds) == 3 * 2
         model[1].running_mean.add_(1)
         torch.testing.assert_close(optimized(x), model(x))
+
+    def test_a_write_to_an_input_is_not_lost(self, caplog):
+        def step(cache, x):
+            cache += x
+            return cache * 2
+
+        optimized = torch.compile(step, backend="fx_trt", options={"runtime": "reference"})
+        cache = torch.zeros(2)
+        assert [optimized(cache, torch.ones(2)).tolist() for _ in range(2)] == [[2, 2], [4, 4]]
+        assert "stays in PyTorch" in caplog.text
+
+    def test_a_write_to_the_models_state_is_refused(self):
+        class Counter(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("calls", torch.zeros(1))
+
+            def forward(self, x):
+                return x + self.calls.add_(1)
+
+        model = Counter()
+        with pytest.raises(fx_trt.TraceError):
+            torch.compile(model, backend="fx_trt", options={"runtime": "reference"})(torch.ones(1))
+        assert model.calls == 0
 
     def test_raises_without_a_gpu(self, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -19,6 +19,14 @@ def test_memory_is_made_fit_to_bind():
     assert cuda.bindable(torch.empty(0, 3)).data_ptr() != 0
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.int64])
+def test_memory_is_aligned(dtype):
+    tensors = [cuda.allocate((n, 3), dtype, torch.device("cpu")) for n in range(1, 20)]
+    for n, tensor in enumerate(tensors, start=1):
+        assert (tensor.data_ptr() % 256, tensor.shape, tensor.dtype) == (0, (n, 3), dtype)
+        assert cuda.bindable(tensor) is tensor  # Or the engine would write to a copy.
+
+
 def test_bytes_that_tensorrt_cannot_load():
     with pytest.raises(fx_trt.EngineError, match="version that built it"):
         cuda.deserialize(trt.Runtime(library.logger()), b"not an engine" * 20)
@@ -32,9 +40,8 @@ def test_inputs_on_the_cpu():
 def test_the_runtime_calls_exist_in_tensorrt():
     context = ("set_input_shape", "get_tensor_shape", "set_tensor_address", "execute_async_v3")
     assert all(hasattr(trt.IExecutionContext, name) for name in context)
-    assert all(
-        hasattr(trt.ICudaEngine, n) for n in ("create_execution_context", "get_tensor_dtype")
-    )
+    engine = "create_execution_context num_io_tensors get_tensor_name get_tensor_location"
+    assert all(hasattr(trt.ICudaEngine, name) for name in [*engine.split(), "get_tensor_dtype"])
 
 
 @pytest.mark.gpu
@@ -67,6 +74,13 @@ def test_engines_agree_with_the_evaluator_on_dynamic_operations():
         expected = fx_trt.convert(Fn(function), (x,), (SHAPES,)).evaluate(other)
         actual = fx_trt.compile(Fn(function), (x,), (SHAPES,))(other.cuda())
         torch.testing.assert_close(actual, expected, check_device=False, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.gpu
+def test_a_returned_size_an_unused_input_and_an_empty_result():
+    model, x = Fn(lambda x, unused: (x + 1, x.shape[0] * 2, x[:0])), torch.ones(3, 2).cuda()
+    module = fx_trt.compile(model, (x, x[0]), (({0: BATCH}, None),))
+    torch.testing.assert_close(module(x[:2], x[0]), model(x[:2], x[0]))
 
 
 @pytest.mark.gpu

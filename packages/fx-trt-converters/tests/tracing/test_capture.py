@@ -6,7 +6,6 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import fx_trt_converters as fx_trt
-from fx_trt_converters import torch_internals as internals
 
 aten = torch.ops.aten
 
@@ -86,6 +85,24 @@ def test_writes_in_place(function):
     assert_converts(function, torch.randn(2, 3), build=False)
 
 
+@pytest.mark.parametrize(
+    "same",
+    [
+        lambda y: F.alpha_dropout(y, training=False),
+        lambda y: F.dropout1d(y, training=False),
+        lambda y: y.contiguous().float().type_as(y),
+        lambda y: torch.einsum("ij->ji", y.reshape(3, 2)),
+    ],
+)
+def test_a_write_through_a_call_that_returns_its_input(same):
+    def function(x):
+        y = x * 2
+        same(y).neg_()
+        return y
+
+    assert_converts(function, torch.randn(2, 3), build=False)
+
+
 def test_common_models_are_traced_only_once(monkeypatch):
     monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")
     assert_converts(lambda x: F.softsign(without_aliases(x)[0]), torch.randn(2, 3), build=False)
@@ -117,28 +134,12 @@ def test_a_branch_on_a_size_becomes_an_assertion():
 
 
 def test_a_decomposition_that_fixes_a_size_is_refused():
-    arguments = (torch.randn(2, 3, 3),), ({0: BATCH},)
-    with pytest.raises(fx_trt.UnsupportedError, match="only for fixed sizes"):
-        fx_trt.convert(
-            Fn(lambda x: torch.gradient(x, dim=0, edge_order=1)[0]), arguments[0], (arguments[1],)
-        )
-
-
-def test_pytorchs_private_api_is_as_we_use_it():
-    x = torch.ones(2, 3)
-    assert internals.named_arguments(aten.add.Tensor, (x, 1), {})["alpha"] == 1
-    assert internals.storage_of(x) == internals.storage_of(x[1]) != internals.storage_of(x + 1)
-    assert internals.version_of(x) + 1 == internals.version_of(x.add_(1))
-    assert internals.is_composite(aten.linear.default)
-    assert internals.decomposition_of(aten.glu.default) is not None
-    assert internals.serialized_dtype(7) == torch.float32
-
+    library = torch.library.Library("fx_trt_tests", "FRAGMENT")
+    library.define("scaled(Tensor x) -> Tensor")
+    library.impl("scaled", lambda x: x * int(x.shape[0]), "CompositeImplicitAutograd")
+    scaled, x = torch.ops.fx_trt_tests.scaled.default, torch.ones(3)
     program = torch.export.export(nn.ReLU(), (x,), dynamic_shapes=({0: BATCH},))
-    fake = next(iter(program.graph.nodes)).meta["val"]
-    assert internals.hint_of(fake.shape[0]) == 2
-    assert isinstance(internals.size_guards(program), list)
-    module, conditions = internals.trace_call(lambda t: t + int(t.shape[0]), [fake])
-    assert [node.target for node in module.graph.nodes][1] == aten.add.Tensor
-    symbol = internals.expression_of(fake.shape[0])
-    assert [bool(conditions[0].subs(symbol, size)) for size in (2, 3)] == [True, False]
-    assert symbol.is_Symbol
+    program.graph.find_nodes(op="call_function", target=aten.relu.default)[0].target = scaled
+    with pytest.raises(fx_trt.UnsupportedError, match="only for fixed sizes"):
+        fx_trt.convert(program)
+    assert_converts(scaled, x, build=False)

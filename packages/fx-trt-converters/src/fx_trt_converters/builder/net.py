@@ -91,7 +91,7 @@ class Net:
 def constant(network: INetworkDefinition, value: Any) -> ITensor:
     """A tensor, array or number as an `ITensor` of `network`. An `ITensor` is returned as it is.
 
-    The data is kept alive for as long as the network.
+    The network keeps a copy of the data.
     """
     if isinstance(value, trt.ITensor):
         return value
@@ -111,6 +111,7 @@ def _weights(network: INetworkDefinition, tensor: torch.Tensor) -> Any:
         raise UnsupportedError(f"TensorRT has no {tensor.dtype} weights in {tensor.layout}.")
     if tensor.numel() == 0:
         return trt.Weights(trt_type(tensor.dtype))
-    tensor = tensor.detach().cpu().resolve_neg().contiguous()
+    # A copy, or training the model further would change some of the network's weights.
+    tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     _kept[network].append(tensor)
     return trt.Weights(trt_type(tensor.dtype), tensor.data_ptr(), tensor.numel())

@@ -11,6 +11,7 @@ import torch
 from ..builder.arithmetic import larger, product, smaller, where
 from ..builder.value import Operand, Size, Value
 from ..errors import UnsupportedError
+from ..torch_internals import sym_sqrt
 from .table import Op, converts
 
 
@@ -77,7 +78,7 @@ def to_float(op: Op, x: Value) -> Value:
     return x.to(torch.float32)
 
 
-@converts(torch._sym_sqrt)  # type: ignore[attr-defined]
+@converts(sym_sqrt)
 def square_root(op: Op, x: Value) -> Value:
     return x.to(torch.float32).unary("SQRT")
 

@@ -97,14 +97,18 @@ class Interpreter:
                 try:
                     inner._step(step)
                 except ConversionError as error:
-                    raise UnsupportedError(_needs(step, error)) from error
+                    raise UnsupportedError(_needs(node, step, error)) from error
         results = map_arg(module.graph.output_node().args[0], inner.values.__getitem__)
         return calling.conform(self.net, node, results, cast=True)
 
 
-def _needs(step: Node, error: Exception) -> str:
-    reason = str(error)
-    return reason if reason.startswith("It needs") else f"It needs {name_of(step.target)}. {reason}"
+def _needs(node: Node, step: Node, error: Exception) -> str:
+    """Why `node` does not convert, given that `step` of its decomposition does not."""
+    reason, name = str(error), name_of(step.target)
+    is_same = name.split(".")[1:2] == name_of(node.target).split(".")[1:2]  # Its primitive.
+    if is_same or reason.startswith("It needs"):
+        return reason
+    return f"It needs {name}, which does not convert. {reason}"
 
 
 def _has_user_converter(node: Node) -> bool:

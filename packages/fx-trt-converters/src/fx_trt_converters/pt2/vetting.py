@@ -18,11 +18,7 @@ from ..torch_internals import pytree
 _NAME = re.compile(r"[\w.\- ]*")
 _NAME_KEYS = ("name", "as_name", "parameter_name", "buffer_name", "tensor_constant_name")
 _SYMPY = frozenset(
-    "Symbol Integer Rational Float Add Mul Pow Max Min Mod Abs floor ceiling And Or Not Equality "
-    "Unequality GreaterThan LessThan StrictGreaterThan StrictLessThan Eq Ne Piecewise ExprCondPair "
-    "true false FloorDiv PythonMod CleanDiv CeilDiv CeilToInt FloorToInt TruncToInt RoundToInt "
-    "TruncToFloat ToFloat IntTrueDiv FloatTrueDiv FloatPow PowByNatural Where Identity "
-    "OpaqueUnaryFn_sqrt".split()
+    ["Symbol", "Integer", "Rational", "Float", "Add", "Mul", "Pow", "Max", "Min", "Mod", "Abs", "floor", "ceiling", "And", "Or", "Not", "Equality", "Unequality", "GreaterThan", "LessThan", "StrictGreaterThan", "StrictLessThan", "Eq", "Ne", "Piecewise", "ExprCondPair", "true", "false", "FloorDiv", "PythonMod", "CleanDiv", "CeilDiv", "CeilToInt", "FloorToInt", "TruncToInt", "RoundToInt", "TruncToFloat", "ToFloat", "IntTrueDiv", "FloatTrueDiv", "FloatPow", "PowByNatural", "Where", "Identity", "OpaqueUnaryFn_sqrt"]
 )
 _HIGHER_ORDER = re.compile(r"torch\.ops\.higher_order\.\w+", re.ASCII)
 
@@ -100,12 +96,16 @@ def _respelled(guards: list[str], signature: dict[str, Any]) -> list[str]:
     """The guards, with each input spelled as its position among the flat ones."""
     args, kwargs = json.loads(signature["in_spec"])[1]["children_spec"]
     names = signature.get("forward_arg_names") or []
-    spellings = [
-        f"L[{name!r}]{path}"
-        for name, child in zip(names, args["children_spec"] + kwargs["children_spec"], strict=False)
-        for path in _paths(child)
+    children = args["children_spec"] + kwargs["children_spec"]
+    leaves = [
+        (n, path) for n, child in zip(names, children, strict=False) for path in _paths(child)
     ]
-    positions = {spelling: f"L['flat_args'][{i}].size" for i, spelling in enumerate(spellings)}
+    positions = {}
+    for position, (name, path) in enumerate(leaves):
+        stem, _, index = name.rpartition("_")  # `*rest` is listed as rest_0, rest_1, ...
+        starred = [f"L[{stem!r}][{index}]"] if index.isdigit() and stem not in names else []
+        for root in (f"L[{name!r}]", *starred):
+            positions[root + path] = f"L['flat_args'][{position}].size"
     return [
         re.sub(r"(L(?:\[[^\]]*\])+)\.size", lambda m: positions.get(m[1], m[0]), g) for g in guards
     ]

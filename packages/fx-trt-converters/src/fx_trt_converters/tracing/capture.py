@@ -24,7 +24,7 @@ from .flattening import Flattened
 from .guards import add_assertions
 from .profile import Profile
 from .program import Program
-from .quantized import FloatTwin, is_quantized
+from .quantized import FloatTwin, is_quantized, keep_grids
 from .source import label_of, last_user_line
 
 
@@ -42,7 +42,7 @@ def trace(model: Any, inputs: Any, dynamic_shapes: Any = None) -> Program:
     twin = FloatTwin(model, inputs) if is_quantized(model, inputs) else None
     module, examples = (twin.module, twin.inputs) if twin else (model, inputs)
     examples = for_tracing(module, examples, dynamic_shapes)
-    interceptor = user_calls.Interceptor(module, examples)
+    interceptor = user_calls.Interceptor(module, examples, keep_grids if twin else None)
     with twin.tracing() if twin else nullcontext():
         exported = interceptor.run(lambda: _export(module, examples, dynamic_shapes))
     program = _program(exported, inputs, twin.output_grids if twin else [])
@@ -107,6 +107,8 @@ def _explain(error: Exception) -> FxTrtError:
             "is one fixed graph. Compute both branches and choose with `torch.where`."
         )
     message = str(error).split("\nThe error above occurred when calling")[0].strip()
+    if kind == "ConstraintViolationError":
+        return InputError(f"An example lies outside the bounds in `dynamic_shapes`: {message}.")
     if "dynamic_shapes" in message or "Constraints violated" in message:
         return InputError(f"`dynamic_shapes` does not fit the model: {message}")
     return TraceError(f"torch.export could not trace the model{where}: {kind}: {message}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from typing import Any
 
 import torch
@@ -13,13 +12,15 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from ..errors import TraceError
-from .mutation import make_functional, needs_functionalization
+from .mutation import functionalized, make_functional, needs_functionalization
 from .source import name_of
 from .training import refuse_training
 
 aten = torch.ops.aten
 # Checks of metadata hold by construction, and an engine cannot raise on its data.
 _DROPPED = (aten._assert_tensor_metadata, aten._assert_async, aten.sym_constrain_range_for_size)
+
+OVERWRITES = "The model overwrites its input"
 
 
 class Flattened:
@@ -29,9 +30,7 @@ class Flattened:
         refuse_training(exported.graph_module)
         self._copy_program(exported)
         if self._autocasts or needs_functionalization(self.graph):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code.
-                self._copy_program(exported.run_decompositions({}))
+            self._copy_program(functionalized(exported))
         make_functional(self.graph)
 
     def _copy_program(self, exported: ExportedProgram) -> None:
@@ -58,9 +57,7 @@ class Flattened:
             if out.kind == OutputKind.USER_OUTPUT:
                 self.outputs.append(result)
             elif out.kind == OutputKind.USER_INPUT_MUTATION:
-                self.notes.append(
-                    f"The model overwrites its input '{out.target}'. The converted one does not."
-                )
+                self.notes.append(f"{OVERWRITES} '{out.target}'. The converted one does not.")
             elif out.kind != OutputKind.TOKEN:
                 raise TraceError(
                     f"The model changes '{out.target}' when it runs, and an engine keeps no state "

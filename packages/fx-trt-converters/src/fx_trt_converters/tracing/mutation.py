@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import operator
+import warnings
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
+from ..errors import TraceError
 from ..torch_internals import pytree, schema_of, storage_of
 
 # These may return their input or a view of it, though their schemas do not say so.
 _QUIET_VIEWS = frozenset(
-    "dropout feature_dropout alpha_dropout feature_alpha_dropout type_as einsum atleast_1d "
-    "atleast_2d atleast_3d broadcast_tensors meshgrid sum_to_size _unsafe_view unsafe_split "
-    "unsafe_chunk unsafe_split_with_sizes cartesian_prod".split()
+    ["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "type_as", "einsum", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "sum_to_size", "_unsafe_view", "unsafe_split", "unsafe_chunk", "unsafe_split_with_sizes", "cartesian_prod"]
 )
 
 
@@ -62,6 +64,34 @@ def needs_functionalization(graph: Graph) -> bool:
             if order[alias] < order[node] and any(order[u] > order[node] for u in alias.users):
                 return True
     return False
+
+
+def functionalized(exported: ExportedProgram) -> ExportedProgram:
+    """A new program without writes, by PyTorch's functionalization.
+
+    That takes dropout and einsum for copies, and would lose a write to a view that they return.
+    """
+    aten, graph = torch.ops.aten, copy.deepcopy(exported.graph)
+    for node in graph.find_nodes(op="call_function", target=aten.dropout.default):
+        node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code.
+            return ExportedProgram(
+                exported.graph_module,
+                graph,
+                exported.graph_signature,
+                exported.state_dict,
+                exported.range_constraints,
+                exported.module_call_graph,
+                constants=exported.constants,
+                verifiers=exported.verifiers,
+            ).run_decompositions({aten.einsum.default: aten.einsum.default.decompose})
+    except RuntimeError as error:
+        raise TraceError(
+            f"The model writes in place in a way that cannot be traced: {error}. An engine keeps "
+            "no state between calls, so pass any state in and return it."
+        ) from error
 
 
 def make_functional(graph: Graph) -> None:

@@ -29,12 +29,10 @@ _LEVELS = {torch.quint8: (0, 255), torch.qint8: (-128, 127)}
 _FUSED_RELU = (nniq.ConvReLU1d, nniq.ConvReLU2d, nniq.ConvReLU3d, nniq.LinearReLU)
 _WEIGHTED = (nnq.Conv1d, nnq.Conv2d, nnq.Conv3d, nnq.Linear, *_FUSED_RELU)
 _MOVES = frozenset(
-    "relu relu_ max_pool1d max_pool2d max_pool3d flatten reshape view permute transpose squeeze "
-    "unsqueeze contiguous clone detach chunk split __getitem__ dropout pixel_shuffle".split()
+    ["relu", "relu_", "max_pool1d", "max_pool2d", "max_pool3d", "flatten", "reshape", "view", "permute", "transpose", "squeeze", "unsqueeze", "contiguous", "clone", "detach", "chunk", "split", "__getitem__", "dropout", "pixel_shuffle"]
 )
 _ROUNDS = frozenset(
-    "avg_pool2d avg_pool3d adaptive_avg_pool2d adaptive_avg_pool3d interpolate mean hardtanh "
-    "relu6 clamp cat pad".split()
+    ["avg_pool2d", "avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "interpolate", "mean", "hardtanh", "relu6", "clamp", "cat", "pad"]
 )
 
 
@@ -154,6 +152,17 @@ def _twin_of(module: nn.Module) -> nn.Module | None:
     if kind is nnq.ReLU6:
         return _Twin(module, functional.relu6)
     return _Twin(module, lambda x: x) if kind is nnq.Dropout else None
+
+
+def keep_grids(module: nn.Module, forward: Callable[..., Any], call: Any, result: Any) -> None:
+    """Tag the results of a module that a user's converter replaces, as its own would be."""
+    has_twins = any(isinstance(part, _Twin | _Functional) for part in module.modules())
+    if has_twins or any(map(_grid, pytree.tree_leaves(call))):
+        # Nothing reads what this traces, so it is dropped from the graph.
+        args, kwargs = pytree.tree_map_only(Tensor, torch.clone, call)
+        own = pytree.tree_leaves(forward(*args, **kwargs))
+        for tensor, like in zip(pytree.tree_leaves(result), own, strict=True):
+            _tag(tensor, _grid(like))
 
 
 class FloatTwin(TorchFunctionMode):

@@ -11,6 +11,7 @@ import itertools
 import operator
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -23,12 +24,13 @@ from torch.overrides import TorchFunctionMode
 
 from .. import registry
 from ..errors import TraceError
-from ..torch_internals import hint_of, pytree
+from ..torch_internals import call_on_fakes, hint_of, pytree
 from .redirect import redirect_forward, redirect_function
 
 _T = TypeVar("_T")
 _SLOT = object()
-_thread = threading.local()
+_handles = itertools.count()
+_by_handle: weakref.WeakValueDictionary[int, UserCall] = weakref.WeakValueDictionary()
 
 
 class ShapesNeeded(Exception):
@@ -73,12 +75,13 @@ def _user_call(tensors: list[torch.Tensor], sizes: list[int], index: int) -> lis
 
 @_user_call.register_fake
 def _(tensors: list[torch.Tensor], sizes: list[int], index: int) -> list[torch.Tensor]:
-    call = _thread.calls[index]
-    try:
-        results = call(tensors, sizes)
-    except Exception as error:
-        if call.recorded is None:
-            raise ShapesNeeded from error
+    call = _by_handle[index]
+    if call.recorded is None:
+        try:
+            results = call_on_fakes(lambda: call(tensors, sizes), tensors[0])
+        except Exception as error:
+            raise ShapesNeeded(call.converter) from error
+    else:
         recorded, call.result_tree = pytree.tree_flatten(call.recorded)
         results = [_like(result, tensors) for result in recorded]
     if not all(isinstance(result, torch.Tensor) for result in results):
@@ -99,29 +102,38 @@ def _like(result: Any, tensors: list[torch.Tensor]) -> Any:
 
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, model: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        inputs: tuple[Any, ...],
+        annotate: Callable[[torch.nn.Module, Callable[..., Any], Any, Any], None] | None = None,
+    ) -> None:
+        """`annotate` sees each replaced module with its forward, its arguments and the result."""
         super().__init__()
-        self._model, self._inputs = model, inputs
+        self._model, self._inputs, self._annotate = model, inputs, annotate
         self._calls: list[UserCall] = []
         self._results: list[Any] = []
+        self._untraceable: list[registry.Converter] = []
         self._recording = self._inside = False
         self._owner = threading.get_ident()
 
     def run(self, export: Callable[[], _T]) -> _T:
         if all(map(registry.is_operator, registry.USER_CONVERTERS)):
             return export()
-        _thread.calls = self._calls
-        try:
-            with self._redirected():
+        with self._redirected():
+            while True:
                 try:
                     return export()
-                except ShapesNeeded:
+                except ShapesNeeded as error:
+                    (converter,) = error.args
+                    if converter in self._untraceable:
+                        cause = error.__cause__
+                        raise TraceError(f"A call that has a converter failed: {cause}") from error
+                if not self._untraceable:
                     self._record()
-                    return export()
-        except ShapesNeeded as error:
-            raise TraceError(f"A call that has a converter failed: {error.__cause__}") from error
-        finally:
-            del _thread.calls
+                # Not even tried again: an attempt that fails may still fix a dynamic size.
+                self._untraceable.append(converter)
+                self._calls.clear()
 
     def _record(self) -> None:
         self._recording = True
@@ -130,14 +142,13 @@ class Interceptor(TorchFunctionMode):
         with torch.no_grad():
             torch.func.functional_call(self._model, buffers, inputs)
         self._recording = False
-        self._calls.clear()
 
     @contextmanager
     def _redirected(self) -> Iterator[None]:
         with ExitStack() as stack:
             for path, module in self._model.named_modules():
-                if converter := registry.for_module(module):
-                    target = getattr(module, "quantized_original", module)
+                target = getattr(module, "quantized_original", module)
+                if converter := registry.for_module(target):
                     hook = self._hook(converter, target, path)
                     stack.enter_context(redirect_forward(module, hook))
             for key, converter in registry.USER_CONVERTERS.items():
@@ -176,10 +187,15 @@ class Interceptor(TorchFunctionMode):
                 return self._results[-1]
             call.leaves = [_slot(leaf) for leaf in leaves]
             index = len(self._calls)
-            call.recorded = self._results[index] if index < len(self._results) else None
+            if call.converter in self._untraceable and index < len(self._results):
+                call.recorded = self._results[index]
             self._calls.append(call)
             sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt)]
-            result = pytree.tree_unflatten(_user_call(tensors, sizes, index), call.result_tree)
+            _by_handle[handle := next(_handles)] = call
+            result = pytree.tree_unflatten(_user_call(tensors, sizes, handle), call.result_tree)
+            if self._annotate is not None and call.path:
+                module = self._model.get_submodule(call.path)
+                self._annotate(module, call.original, (args, kwargs), result)
             return tensors[0].copy_(result) if _in_place(call, kwargs) else result
         finally:
             self._inside = False
@@ -187,7 +203,7 @@ class Interceptor(TorchFunctionMode):
     def restore_calls(self, graph: Graph) -> None:
         placeholder = torch.ops.fx_trt.user_call.default
         for node in graph.find_nodes(op="call_function", target=placeholder):
-            call = self._calls[node.args[2]]
+            call = _by_handle[node.args[2]]
             node.target, node.args = call, node.args[:2]
             if call.path is not None:
                 node.meta["module_path"] = call.path
@@ -223,9 +239,7 @@ def missed_in(exported: ExportedProgram) -> list[str]:
     missed = []
     for key in registry.USER_CONVERTERS:
         name = key if isinstance(key, str) else getattr(key, "__name__", "")
-        if inspect.isclass(key) and f"{key.__module__}.{key.__qualname__}" in present:
-            missed.append(name)
-        elif not inspect.isclass(key) and not registry.is_operator(key) and name in called:
+        if (inspect.isclass(key) and f"{key.__module__}.{key.__qualname__}" in present) or (not inspect.isclass(key) and not registry.is_operator(key) and name in called):
             missed.append(name)
     return [
         f"Your converter for {name} is not used: exporting has already turned its calls into "
