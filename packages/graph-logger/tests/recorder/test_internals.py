@@ -77,6 +77,21 @@ def test_global_hooks_and_warning_filters_are_removed_whole():
     assert internals.compiler_is_loaded() == ("torch._dynamo" in sys.modules) is True
 
 
+def test_the_frames_between_a_hook_and_the_caller():
+    seen = []
+
+    def enter(*_):
+        seen.extend([sys._getframe(1), sys._getframe(internals.CALLER_DEPTH)])
+
+    class Probe(nn.Module):
+        def forward(self):
+            return [sys._getframe(1), sys._getframe(4)]
+
+    with internals.hooks_on_all_modules(enter, lambda *_: None):
+        assert Probe()() == seen
+    assert seen[1] is sys._getframe()
+
+
 def test_a_mode_can_be_hidden_and_taken_from_under_another():
     class Mode(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):

@@ -2,11 +2,14 @@
 
 import gc
 import os
+from collections.abc import Sequence
+from itertools import accumulate, compress, starmap
+from operator import itemgetter
 
 import torch
 from torch import nn
 
-from graph_logger.graph import Call, Edge, Graph, Module, Node, Output, Parameter
+from graph_logger.graph import Call, Edge, Graph, Module, Node, Output, Parameter, Shape
 from graph_logger.recorder import sites
 from graph_logger.recorder.arguments import spell_arguments
 from graph_logger.recorder.findings import find_all
@@ -14,20 +17,38 @@ from graph_logger.recorder.flops import FORMULAS, count_flops
 from graph_logger.recorder.steps import Spec, Step, shape_of
 from graph_logger.recorder.tracer import Tracer
 
+_HELD = frozenset({"buffer", "constant", "untracked"})
+_source = itemgetter(0)
+
 
 class _Outputs(dict[Spec, Output]):
     """Most tensors share a few shapes, so each is converted once."""
 
     def __missing__(self, spec: Spec) -> Output:
-        shape = tuple([size if type(size) is int else None for size in spec[0]])
-        output = self[spec] = Output(shape, str(spec[1]).removeprefix("torch."))
+        output = self[spec] = Output(_known_sizes(spec[0]), str(spec[1]).removeprefix("torch."))
         return output
 
-    def of(self, spec: Spec) -> Output:
+    def of(self, specs: list[Spec]) -> tuple[Output, ...]:
         try:
-            return self[spec]
+            return tuple(map(self.__getitem__, specs))
         except TypeError:  # Symbolic sizes have no hash.
-            return self[tuple(size if type(size) is int else None for size in spec[0]), spec[1]]
+            return tuple(self[_known_sizes(shape), dtype] for shape, dtype in specs)
+
+
+class _Lines(dict[sites.Site | None, tuple[str, str]]):
+    """Each site as "file:line", with the text of the line."""
+
+    def __init__(self) -> None:
+        super().__init__({None: ("", "")})
+        self._cwd = os.getcwd()  # noqa: PTH109
+
+    def __missing__(self, site: sites.Site) -> tuple[str, str]:
+        line = self[site] = sites.spell(site, self._cwd)
+        return line
+
+
+def _known_sizes(shape: tuple[object, ...]) -> Shape:
+    return tuple([size if type(size) is int else None for size in shape])
 
 
 def build_graph(tracer: Tracer) -> Graph:
@@ -47,20 +68,16 @@ def _build(tracer: Tracer) -> Graph:
     inventory, outputs = tracer.inventory, _Outputs()
     parameters = []
     for name, tensor in inventory.parameters.items():
-        like = outputs.of((shape_of(tensor), tensor.dtype))
+        (like,) = outputs.of([(shape_of(tensor), tensor.dtype)])
         parameters.append(Parameter(name, like.shape, like.dtype, tensor.requires_grad))
     own = inventory.own_parameters
     modules = [_module(name, module, own[name]) for name, module in inventory.modules.items()]
-    calls = [Call(module, parent) for module, parent in tracer.stack.calls]
-    kept = _kept(tracer.flow.steps)
-    steps = [tracer.flow.steps[index] for index in kept]
-    ids = {index: position for position, index in enumerate(kept)}
+    calls = list(starmap(Call, tracer.stack.calls))
+    steps, ids = _kept(tracer.flow.steps)
     edges = [
         Edge(ids[source], target, output, kind)
         for target, step in enumerate(steps)
-        for source, output, kind in (
-            step.links if len(step.links) < 2 else dict.fromkeys(step.links)
-        )
+        for source, output, kind in dict.fromkeys(step.links)
     ]
     counts = {parameter.name: parameter.count for parameter in parameters}
     graph = Graph(
@@ -76,41 +93,57 @@ def _build(tracer: Tracer) -> Graph:
     return graph
 
 
-def _kept(steps: list[Step]) -> list[int]:
-    """Chores and the tensors that the model holds count only if something else needs them."""
-    needed = [False] * len(steps)
-    for index in range(len(steps) - 1, -1, -1):
-        step = steps[index]
-        if needed[index] or not (step.chore or step.kind in ("buffer", "constant", "untracked")):
-            needed[index] = True
-            for link in step.links:
-                needed[link[0]] = True
-    return [index for index, keep in enumerate(needed) if keep]
+def _kept(steps: list[Step]) -> tuple[list[Step], Sequence[int]]:
+    """The steps that become nodes, and each step's id.
+
+    Chores and the tensors that the model holds count only if something else needs them.
+    """
+    dropped = {i for i, step in enumerate(steps) if step.chore or step.kind in _HELD}
+    if dropped:
+        for index in range(len(steps) - 1, min(dropped), -1):
+            if index not in dropped:
+                dropped.difference_update(map(_source, steps[index].links))
+    if not dropped:
+        return steps, range(len(steps))
+    keep = [index not in dropped for index in range(len(steps))]
+    return list(compress(steps, keep)), list(accumulate(keep, initial=0))
 
 
 def _nodes(
     steps: list[Step], calls: list[Call], counts: dict[str, int], outputs: _Outputs
 ) -> tuple[Node, ...]:
-    cwd = os.getcwd()  # noqa: PTH109
+    lines = _Lines()
+    spelled: dict[str, str] = {}
     nodes = []
-    spelled: dict[sites.Site, tuple[str, str]] = {}
     for position, step in enumerate(steps):
-        call, site = step.call, step.site
-        module = "" if call is None else calls[call].module
-        node = Node(position, step.kind, step.op, module, tuple(map(outputs.of, step.outputs)))
-        node.name, node.detached, node.call = step.name, step.detached, call
-        if site is not None:
-            if site not in spelled:
-                spelled[site] = sites.spell(site, cwd)
-            node.source, node.code = spelled[site]
-        if step.parameters:
-            node.parameters = tuple(dict.fromkeys(step.parameters))
-            node.parameter_count = sum(map(counts.__getitem__, node.parameters))
-        if step.op in FORMULAS:
-            node.flops = count_flops(step)
+        op, call, parameters, count, arguments = step.op, step.call, step.parameters, 0, ""
+        if parameters:
+            parameters = tuple(dict.fromkeys(parameters))
+            count = sum(map(counts.__getitem__, parameters))
         if step.arguments or step.keywords:
-            node.arguments = spell_arguments(step.arguments, step.keywords)
-        nodes.append(node)
+            key = f"{step.arguments}{step.keywords}"  # Layers repeat, and so do their arguments.
+            if key not in spelled:
+                spelled[key] = spell_arguments(step.arguments, step.keywords)
+            arguments = spelled[key]
+        source, code = lines[step.site]
+        nodes.append(
+            Node(
+                position,
+                step.kind,
+                op,
+                "" if call is None else calls[call].module,
+                outputs.of(step.outputs),
+                step.name,
+                parameters,
+                count,
+                count_flops(step) if op in FORMULAS else None,
+                source,
+                code,
+                arguments,
+                step.detached,
+                call,
+            )
+        )
     return tuple(nodes)
 
 

@@ -1,22 +1,30 @@
-"""Knows which module is running, whether it was called or one of its methods was."""
+"""Knows which module and which line of code an op belongs to."""
 
+from dataclasses import dataclass
 from types import FrameType
 
 from torch import nn
 
 from graph_logger.recorder.inventory import Inventory
+from graph_logger.recorder.sites import MODULE_CALL, ROLES, TORCH, USER, Site
 
 
+@dataclass(slots=True)
 class _Scope:
-    """A module's call as its hooks report it, and the calls of methods that are open within it."""
+    """A module's call as its hooks report it.
 
-    __slots__ = ("call", "frame", "methods", "module")
+    Attributes:
+        frame: PyTorch's frame that calls `forward`, or the frame that began the recording.
+        site: The user's line that led to the call, if there is one.
+        methods: The calls of other modules' methods that are open within it.
+    """
 
-    def __init__(self, module: str, call: int | None, frame: FrameType | None) -> None:
-        self.module = module
-        self.call = call
-        self.frame = frame
-        self.methods: list[int] = []
+    module: str
+    call: int | None
+    frame: FrameType | None
+    site: Site | None
+    outer: "_Scope | None"
+    methods: tuple[int, ...] = ()
 
 
 class _MethodNames(dict[str, bool]):
@@ -43,46 +51,78 @@ class CallStack:
         self.current: int | None = None
         self._names = inventory.module_names
         self._is_method = _MethodNames(inventory.types)
-        self._scopes = [_Scope("", None, None)]
+        self.restart(None)
 
     @property
     def module(self) -> str:
         """The path of the innermost running module."""
         return "" if self.current is None else self.calls[self.current][0]
 
+    @property
+    def site(self) -> Site | None:
+        """The user's line that called the innermost module."""
+        return self._scope.site
+
     def restart(self, frame: FrameType | None) -> None:
         """Close all calls, and from now on look no further out than `frame`."""
-        self._scopes, self.current = [_Scope("", None, frame)], None
+        self._scope, self.current = _Scope("", None, frame, None, None), None
 
-    def enter(self, module: str, frame: FrameType) -> None:
-        """Open a call that `frame` is about to make. The model's own calls are not listed."""
-        self.follow(frame, module)
+    def enter(self, module: str, frame: FrameType, caller: FrameType) -> None:
+        """Open the call that `frame` makes for `caller`. The model's own calls are not listed."""
+        site = self.locate(caller, module)[0]
         if module:
             self.calls.append((module, self.current))
             self.current = len(self.calls) - 1
-        self._scopes.append(_Scope(module, self.current, frame))
+        self._scope = _Scope(module, self.current, frame, site, self._scope)
 
     def leave(self, module: str) -> None:
         """Close a call, unless it began before the recording did."""
-        if len(self._scopes) > 1 and self._scopes[-1].module == module:
-            self._scopes.pop()
-            scope = self._scopes[-1]
-            self.current = scope.methods[-1] if scope.methods else scope.call
+        outer = self._scope.outer
+        if outer is not None and self._scope.module == module:
+            self._scope = outer
+            self.current = outer.methods[-1] if outer.methods else outer.call
 
-    def follow(self, frame: FrameType | None, entering: str = "") -> None:
-        """Open and close calls to match the methods that are running at `frame`."""
-        scope, is_method = self._scopes[-1], self._is_method
-        outermost, frames = scope.frame, []
-        while frame is not outermost and frame is not None:
-            if is_method[frame.f_code.co_qualname]:
-                frames.append(frame)
+    def locate(self, frame: FrameType, entering: str = "") -> tuple[Site | None, int]:
+        """Bring the calls up to date with the code that runs in `frame`.
+
+        Returns the innermost line outside PyTorch, and `USER`, `CHORE` or `IGNORED`.
+        """
+        scope, code = self._scope, frame.f_code
+        # Most ops and calls stand directly in the running module's `forward`.
+        if frame.f_back is scope.frame and code.co_name == "forward" and scope.outer:
+            role = ROLES[code.co_filename]
+            if role <= TORCH and not scope.methods:
+                return (code.co_filename, frame.f_lineno) if role == USER else scope.site, USER
+        return self._walk(frame, entering)
+
+    def _walk(self, frame: FrameType | None, entering: str) -> tuple[Site | None, int]:
+        scope, is_method = self._scope, self._is_method
+        outermost, methods = scope.frame, []
+        site, verdict, in_module = None, USER, False
+        while frame is not None:
+            code = frame.f_code
+            if site is None:
+                role = ROLES[code.co_filename]
+                if role == USER:
+                    site = (code.co_filename, frame.f_lineno)
+                elif role == MODULE_CALL:
+                    in_module = True
+                elif role != TORCH and not in_module:
+                    verdict = max(verdict, role)
+            if frame is outermost:
+                break
+            if is_method[code.co_qualname]:
+                methods.append(frame)
             frame = frame.f_back
-        if frames and len(self._scopes) > 1 and frames[-1].f_code.co_name == "forward":
-            frames.pop()  # The scope's own, and nearly always the only one.
-        if frames or scope.methods:
-            self._match(scope, frames, entering)
+        if methods and scope.outer and methods[-1].f_code.co_name == "forward":
+            methods.pop()  # The scope's own.
+        if methods or scope.methods:
+            self._match(methods, entering)
+        return site or scope.site, verdict
 
-    def _match(self, scope: _Scope, frames: list[FrameType], entering: str) -> None:
+    def _match(self, frames: list[FrameType], entering: str) -> None:
+        """Open and close calls to match the methods that are running in these frames."""
+        scope = self._scope
         self.current, running, depth = scope.call, scope.module, 0
         for frame in reversed(frames):
             code = frame.f_code
@@ -91,7 +131,7 @@ class CallStack:
             if not module or module == entering or f"{running}.".startswith(f"{module}."):
                 continue
             if depth == len(scope.methods) or self.calls[scope.methods[depth]][0] != module:
-                scope.methods[depth:] = [len(self.calls)]
+                scope.methods = (*scope.methods[:depth], len(self.calls))
                 self.calls.append((module, self.current))
             self.current, running, depth = scope.methods[depth], module, depth + 1
-        del scope.methods[depth:]
+        scope.methods = scope.methods[:depth]

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from operator import attrgetter
 
+import torch
 from torch import nn
 
 from graph_logger.graph import Edge, Finding, Graph, Node
@@ -17,23 +19,24 @@ def find_all(graph: Graph, steps: list[Step], modules: dict[str, nn.Module]) -> 
     for node in graph.nodes:
         for name in node.parameters:
             readers.setdefault(name, []).append(node.id)
-    reach = _Reach(graph, steps)
+    others = [node for node in graph.nodes if node.kind != "op"]
+    reach = _Reach(graph, steps, others)
     return (
         *_parameters(graph, reach, readers),
-        *_unregistered(graph, steps),
+        *_unregistered(others, steps),
         *_detached_paths(graph, reach),
-        *_uncalled_modules(graph, readers, modules),
-        *_lost_edges(graph, reach),
+        *_uncalled_modules(graph, others, readers, modules),
+        *_lost_edges(graph, others, reach),
     )
 
 
 class _Reach:
     """Which nodes the result depends on, and which of them its gradient gets through."""
 
-    def __init__(self, graph: Graph, steps: list[Step]) -> None:
+    def __init__(self, graph: Graph, steps: list[Step], others: list[Node]) -> None:
         self._nodes, self._edges, self._steps = graph.nodes, graph.edges, steps
-        losses = [node for node in graph.nodes if steps[node.id].is_loss]
-        ends = losses or [node for node in graph.nodes if node.kind == "output"]
+        losses = [node for node in others if steps[node.id].is_loss]
+        ends = losses or [node for node in others if node.kind == "output"]
         self.goal = "the loss" if losses else "the output"
         self.has_gradient = any(end.outputs[0].dtype.startswith(_DIFFERENTIABLE) for end in ends)
         # With no output at all, nothing tells a dead end from a result.
@@ -87,8 +90,8 @@ def _parameters(graph: Graph, reach: _Reach, readers: dict[str, list[int]]) -> I
             yield Finding("detached_parameter", parameter.name, message, tuple(nodes))
 
 
-def _unregistered(graph: Graph, steps: list[Step]) -> Iterator[Finding]:
-    for node in graph.nodes:
+def _unregistered(others: list[Node], steps: list[Step]) -> Iterator[Finding]:
+    for node in others:
         if steps[node.id].unregistered:
             message = "reads a parameter that model.parameters() lacks, as from a plain list"
             yield Finding("unregistered_parameter", _place(node), message, (node.id,))
@@ -96,7 +99,7 @@ def _unregistered(graph: Graph, steps: list[Step]) -> Iterator[Finding]:
 
 def _detached_paths(graph: Graph, reach: _Reach) -> Iterator[Finding]:
     """The places where a value that depends on trainable parameters loses its gradient."""
-    if not reach.has_gradient or not any(node.detached for node in graph.nodes):
+    if not reach.has_gradient or not any(map(attrgetter("detached"), graph.nodes)):
         return
     trainable = {parameter.name for parameter in graph.parameters if parameter.trainable}
     learns = [not trainable.isdisjoint(node.parameters) for node in graph.nodes]
@@ -123,26 +126,28 @@ def _detached_paths(graph: Graph, reach: _Reach) -> Iterator[Finding]:
 
 
 def _uncalled_modules(
-    graph: Graph, readers: dict[str, list[int]], modules: dict[str, nn.Module]
+    graph: Graph, others: list[Node], readers: dict[str, list[int]], modules: dict[str, nn.Module]
 ) -> Iterator[Finding]:
     """The outermost modules of which nothing ran and nothing was read."""
-    used = {call.module for call in graph.calls}
-    held = (node.name for node in graph.nodes if node.kind in ("buffer", "update", "constant"))
-    used.update(name.rpartition(".")[0] for name in held)
-    used.update(name.rpartition(".")[0] for name in readers)
+    used = set(map(attrgetter("module"), graph.calls))
+    idle = [name for name in modules if name and name not in used]
+    if not any(_expects_a_call(modules[name]) for name in idle):
+        return
+    held = [node.name for node in others if node.kind in ("buffer", "update", "constant")]
+    used.update([name.rpartition(".")[0] for name in (*held, *readers)])
     active = {""}
     for name in used:
         while name not in active:
             active.add(name)
             name = name.rpartition(".")[0]
     settled = set()
-    for module in graph.modules:
-        inside_settled = bool(module.name) and module.name.rpartition(".")[0] in settled
-        if inside_settled or (module.name in active and module.defined_in == "torch.jit"):
-            settled.add(module.name)  # Calls within TorchScript cannot be seen.
-        elif module.name not in active and _expects_a_call(modules[module.name]):
-            settled.add(module.name)
-            yield Finding("uncalled_module", module.name, "never called")
+    for name, module in modules.items():
+        inside_settled = bool(name) and name.rpartition(".")[0] in settled
+        if inside_settled or (name in active and isinstance(module, torch.jit.ScriptModule)):
+            settled.add(name)  # Calls within TorchScript cannot be seen.
+        elif name not in active and _expects_a_call(module):
+            settled.add(name)
+            yield Finding("uncalled_module", name, "never called")
 
 
 def _expects_a_call(module: nn.Module) -> bool:
@@ -154,8 +159,8 @@ def _expects_a_call(module: nn.Module) -> bool:
     )
 
 
-def _lost_edges(graph: Graph, reach: _Reach) -> Iterator[Finding]:
-    sources: dict[int, list[int]] = {n.id: [] for n in graph.nodes if n.kind == "untracked"}
+def _lost_edges(graph: Graph, others: list[Node], reach: _Reach) -> Iterator[Finding]:
+    sources: dict[int, list[int]] = {n.id: [] for n in others if n.kind == "untracked"}
     for edge in graph.edges:
         if edge.kind == "lost":
             sources.setdefault(edge.target, []).append(edge.source)

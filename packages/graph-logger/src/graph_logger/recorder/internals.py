@@ -20,6 +20,9 @@ unobserved = torch._C.DisableTorchFunction
 transform_level: Callable[[], int | None] = torch._C._functorch.maybe_current_level
 """None, unless `vmap` or another transform of `torch.func` is running."""
 
+CALLER_DEPTH = 4
+"""How many frames lie between a module's hook and the code that called the module."""
+
 FAST_PATH_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 

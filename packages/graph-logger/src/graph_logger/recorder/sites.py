@@ -1,17 +1,16 @@
-"""Finds the line of code that an op belongs to."""
+"""Tells the user's lines of code from those of the libraries, and spells them."""
 
 import linecache
 import os
 import sys
 from functools import lru_cache
 from pathlib import Path
-from types import FrameType
 
 import torch
 
 Site = tuple[str, int]
 
-USER, TORCH, MODULE_CALL, CHORE, IGNORED, RECORDER = range(6)
+USER, TORCH, MODULE_CALL, CHORE, IGNORED = range(5)
 """Whose file a frame is in. A chore is a library's bookkeeping, such as `self.log`, and is drawn
 only if its result reaches an output. Ignored code initializes or steps parameters."""
 
@@ -32,8 +31,6 @@ _CHORE_PACKAGES = {
 }
 _STANDARD_LIBRARY = Path(linecache.__file__).parent
 
-_roles: dict[str, int] = {}
-
 
 def _role(filename: str) -> int:
     path = Path(filename)
@@ -41,7 +38,7 @@ def _role(filename: str) -> int:
         inner = path.relative_to(_TORCH).as_posix()
         return next((role for start, role in _TORCH_ROLES if inner.startswith(start)), TORCH)
     if path.is_relative_to(_RECORDER):
-        return RECORDER
+        return TORCH
     for package in _CHORE_PACKAGES.intersection(path.parts):
         home = getattr(sys.modules.get(package), "__file__", None)
         if home and path.is_relative_to(Path(home).parent) and "demos" not in path.parts:
@@ -50,29 +47,14 @@ def _role(filename: str) -> int:
     return TORCH if path.parent == _STANDARD_LIBRARY else USER
 
 
-def locate(innermost: FrameType) -> tuple[Site, int]:
-    """The innermost line outside PyTorch, and `USER`, `CHORE` or `IGNORED`.
+class _Roles(dict[str, int]):
+    def __missing__(self, filename: str) -> int:
+        role = self[filename] = _role(filename)
+        return role
 
-    A model that is made of PyTorch's own modules alone has no such line, and gets PyTorch's.
-    """
-    verdict, in_module = USER, False
-    frame: FrameType | None = innermost
-    while frame is not None:
-        filename = frame.f_code.co_filename
-        role = _roles.get(filename)
-        if role is None:
-            role = _roles[filename] = _role(filename)
-        if role == USER:
-            return (filename, frame.f_lineno), verdict
-        if role == MODULE_CALL:
-            in_module = True
-        elif role == RECORDER:
-            if frame.f_code.co_name == "watch":
-                break
-        elif role != TORCH and not in_module:
-            verdict = max(verdict, role)
-        frame = frame.f_back
-    return (innermost.f_code.co_filename, innermost.f_lineno), verdict
+
+ROLES = _Roles()
+"""The role of each source file."""
 
 
 def spell(site: Site, cwd: str) -> tuple[str, str]:

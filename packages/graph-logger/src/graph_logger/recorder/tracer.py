@@ -64,7 +64,12 @@ class Tracer:
         return self.origins.explain(tensor, step, self.stack.module, may_be_input=is_input)
 
     def begin(
-        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], site: sites.Site, chore: bool
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+        site: sites.Site | None,
+        chore: bool,
     ) -> Step:
         """Read an op's arguments, before it runs and perhaps changes them."""
         step = Step("op", op.name, self.stack.current, site)
@@ -75,9 +80,17 @@ class Tracer:
                 step.shielded = True
             elif self.grad_expected:
                 step.detached = True
+        # Until something is written in place, a known tensor needs none of the care in `read`.
+        flow = self.flow
+        plain = op.shape_only < 0 and not flow.writes and not self._from_functions
         for argument in args:
             if type(argument) in _PLAIN:
                 step.arguments.append(argument)
+            elif plain and (value := flow.values.get(id(argument))) and value[0]() is argument:
+                step.input_shapes.append(value[2])
+                step.links += value[1]
+                if value[4] is not None:
+                    step.parameters += (value[4],)
             elif isinstance(argument, Tensor):
                 self.read(argument, step, len(step.input_shapes) == op.shape_only)
             else:
@@ -85,11 +98,14 @@ class Tracer:
         if kwargs:
             self._read_keywords(kwargs, step)
         if self._floats:
-            plain = [*step.arguments, *(step.keywords or {}).values()]
-            step.links += self.origins.exports.links_for(plain)
+            others = [*step.arguments, *(step.keywords or {}).values()]
+            step.links += self.origins.exports.links_for(others)
         return step
 
     def _read_keywords(self, kwargs: dict[str, Any], step: Step) -> None:
+        if _PLAIN.issuperset(map(type, kwargs.values())):
+            step.keywords = kwargs.copy()
+            return
         keywords = step.keywords = {}
         tensors = []
         for key, argument in kwargs.items():
@@ -112,6 +128,8 @@ class Tracer:
                 return argument
             return slice(*self._read_nested(ends, step))
         if isinstance(argument, (list, tuple)):
+            if _PLAIN.issuperset(map(type, argument)):
+                return list(argument)
             return [p if type(p) in _PLAIN else self._read_nested(p, step) for p in argument]
         if isinstance(argument, Tensor):
             self.read(argument, step)

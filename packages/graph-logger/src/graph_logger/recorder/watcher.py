@@ -20,12 +20,11 @@ from graph_logger.graph import Graph
 from graph_logger.recorder import internals, ops
 from graph_logger.recorder.build import build_graph
 from graph_logger.recorder.containers import named_arguments, tensors_in
-from graph_logger.recorder.internals import next_sequence_number
+from graph_logger.recorder.internals import CALLER_DEPTH, next_sequence_number
 from graph_logger.recorder.inventory import Inventory
-from graph_logger.recorder.sites import CHORE, IGNORED, locate
+from graph_logger.recorder.sites import CHORE, IGNORED, Site
 from graph_logger.recorder.tracer import Tracer
 
-_NO_KEYWORDS: dict[str, Any] = {}
 _MAX_DESCRIBED = 4096
 _described: dict[Any, ops.Op] = {}
 
@@ -130,21 +129,19 @@ class Watcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         # This runs for every op, so the plain case takes as few Python calls as it can.
-        if kwargs is None:
-            kwargs = _NO_KEYWORDS
         step = written = None
         try:
             op = _described.get(func) or _describe(func)
             if not (op.query or (self._may_compile and torch.compiler.is_compiling())):
                 if op.writes or (kwargs and not ops.WRITE_KEYWORDS.isdisjoint(kwargs)):
-                    written = ops.written_tensors(op, args, kwargs)
+                    written = ops.written_tensors(op, args, kwargs or {})
                     if written and self._before_write is not None:
                         self._before_write(written)
-                site, role = locate(sys._getframe(1))
-                self._stack.follow(sys._getframe(1))
+                site, role = self._stack.locate(sys._getframe(1))
                 if op.backward:
                     self._add_losses(args[0])
                 elif not (role == IGNORED or self._error or (self._stepping and self._is_update())):
+                    site = site or _line(sys._getframe(1))
                     step = self._tracer.begin(op, args, kwargs, site, role == CHORE)
                     first = next_sequence_number()
         except Exception as error:
@@ -185,7 +182,7 @@ class Watcher(TorchFunctionMode):
         if name is None or self._in_op or get_ident() != self._thread:
             return
         try:
-            self._stack.enter(name, sys._getframe(1))
+            self._stack.enter(name, sys._getframe(1), sys._getframe(CALLER_DEPTH))
         except Exception as error:
             self._error = self._error or error
         if not name:
@@ -193,7 +190,7 @@ class Watcher(TorchFunctionMode):
             if self._open_ended and self._root_depth == 1:
                 self._tracer.grad_expected = torch.is_grad_enabled()
                 self._safely(self._add_inputs, module.forward, args, {})
-        if type(module) in self._scripted:
+        if self._scripted and type(module) in self._scripted:
             self._script_start = next_sequence_number()
 
     def enter_root(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
@@ -208,8 +205,8 @@ class Watcher(TorchFunctionMode):
         if name is None or self._in_op or get_ident() != self._thread:
             return
         returned = len(rest) == 2  # After an exception, PyTorch leaves out the keywords.
-        if returned and type(module) in self._scripted:
-            self._safely(self._add_script, module, (args, rest[0]), rest[1], sys._getframe(1))
+        if self._scripted and returned and type(module) in self._scripted:
+            self._safely(self._add_script, module, (args, rest[0]), rest[1])
         self._stack.leave(name)
         if not name:
             self._root_depth -= 1
@@ -218,12 +215,12 @@ class Watcher(TorchFunctionMode):
                 if returned and self._open_ended:
                     self._safely(self._add_result, rest[1], False)
 
-    def _add_script(self, module: nn.Module, arguments: Any, result: Any, frame: Any) -> None:
+    def _add_script(self, module: nn.Module, arguments: Any, result: Any) -> None:
         """TorchScript runs outside Python, so the whole call is one op."""
         tracer = self._tracer
         held = [*module.parameters(), *module.buffers()]
         given = [tensor for _, tensor in tensors_in(arguments, "")]
-        step = tracer.begin(ops.Op("script"), (*given, *held), {}, locate(frame)[0], False)
+        step = tracer.begin(ops.Op("script"), (*given, *held), {}, self._stack.site, False)
         tracer.add(step, [tensor for _, tensor in tensors_in(result, "")])
         step.autograd_span = (self._script_start, next_sequence_number())
 
@@ -255,6 +252,11 @@ class _RootHook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _RootHook, ()
+
+
+def _line(frame: FrameType) -> Site:
+    """For a model of PyTorch's own modules alone, which has no line of the user's."""
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _describe(func: Any) -> ops.Op:
