@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 class NodeReport:
     """A node with weights. It has a `scheme` if it was quantized, and a `reason` if it was not.
 
-    `sqnr` is the model's in dB with this node alone quantized, and `seconds_saved` is per batch.
-    Both are None for a node that was not tried.
+    `sqnr` is the model's in dB on the hardest rows, with this node alone quantized, and
+    `seconds_saved` is per batch. Both are None for a node that was not tried.
     """
 
     name: str

@@ -19,6 +19,7 @@ class Batches:
     def __init__(self) -> None:
         self.feeds, self.expected = Spool(), Spool()
         self.rows: list[int] = []
+        self.row_names: list[tuple[str, ...]] = []
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -26,6 +27,11 @@ class Batches:
     def add(self, piece: Piece) -> None:
         self.feeds.append(piece.shared | piece.rows)
         self.rows.append(len(piece))
+        self.row_names.append(tuple(piece.rows))
+
+    def piece(self, position: int) -> Piece:
+        shared = self.feeds[position]
+        return Piece({name: shared.pop(name) for name in self.row_names[position]}, shared)
 
     def spread(self, rows: int) -> list[int]:
         """Positions of evenly spaced batches that hold about `rows` rows, or all."""
@@ -34,9 +40,11 @@ class Batches:
 
 
 class Samples:
+    """`shuffled` tells that rows were moved between batches, and so may be moved again."""
+
     def __init__(self) -> None:
         self.search, self.held_out = Batches(), Batches()
-        self.dropped_rows = 0
+        self.dropped_rows, self.shuffled = 0, False
 
     def close(self) -> None:
         for half in self.search, self.held_out:
@@ -63,6 +71,7 @@ class Samples:
         else:
             size = fixed or (len(head[0]) if as_given else size)
             batches = self._rebatch(chain(head, pieces), size, exact=bool(fixed))
+            self.shuffled = not fixed
         for batch in batches:
             (self.held_out if len(self.held_out) < len(self.search) else self.search).add(batch)
         if not self.held_out.rows:
@@ -74,7 +83,7 @@ class Samples:
     def _rebatch(self, pieces: Iterable[Piece], size: int, *, exact: bool) -> Iterator[Piece]:
         """Shuffle within each two batches, so that sorted or alternating rows split fairly."""
         random = np.random.default_rng(0)
-        for block in _blocks(pieces, 2 * size):
+        for block in blocks(pieces, 2 * size):
             if not block.rows:
                 yield block
                 continue
@@ -89,7 +98,8 @@ class Samples:
                     yield block.take(np.sort(part))
 
 
-def _blocks(pieces: Iterable[Piece], size: int) -> Iterator[Piece]:
+def blocks(pieces: Iterable[Piece], size: int) -> Iterator[Piece]:
+    """Join and cut into runs of `size` rows, or fewer where the rows change their shape."""
     pending: Piece | None = None
     for piece in pieces:
         joined = None if pending is None else pending.joined(piece)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from onnx_quant_prep.discovery import Skipped
 from onnx_quant_prep.fidelity import decibels
 from onnx_quant_prep.findings import CurvePoint, NodeReport
-from onnx_quant_prep.search.ordering import Choice, predicted_noise
+from onnx_quant_prep.search.ordering import Choice
 from onnx_quant_prep.search.ranking import Trial
 from onnx_quant_prep.search.searcher import Candidate
 from onnx_quant_prep.search.study import Study
@@ -46,14 +46,14 @@ def _reason(trial: Trial, study: Study, min_sqnr: float | None) -> str:
 
 
 def curve(study: Study, chosen: Candidate | None) -> list[CurvePoint]:
-    points = []
+    points, predict = [], study.searcher.predictor()
     choice: Choice = {}
     for step in study.steps:
         choice[step.unit] = step
         saved = sum(trial.seconds_saved for trial in choice.values())
         left = study.float_seconds * (1 - study.norm_saving) - saved
         speedup = study.float_seconds / max(left, study.float_seconds / 10)
-        sqnr = float(decibels(1.0, predicted_noise(choice).max()))
+        sqnr = float(decibels(1.0, predict(choice).max()))
         points.append(CurvePoint(sum(map(len, choice)), sqnr, speedup, measured=False))
     for each in sorted(study.searcher.candidates, key=lambda candidate: -candidate.searched.worst):
         speedup = study.float_seconds / each.seconds

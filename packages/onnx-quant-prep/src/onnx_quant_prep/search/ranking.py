@@ -12,7 +12,7 @@ from onnx_quant_prep.graph.model import Model
 from onnx_quant_prep.progress import Progress
 from onnx_quant_prep.rewrite import rewrite
 from onnx_quant_prep.runtime import Session, Values, time_runs
-from onnx_quant_prep.samples.split import Batches
+from onnx_quant_prep.samples.batching import Piece
 from onnx_quant_prep.scheme import Backend, Mode, Plan
 from onnx_quant_prep.search.stages import Stage
 from onnx_quant_prep.sites import Unit
@@ -52,12 +52,11 @@ class Ranker:
     parts: list[Part]
     backend: Backend
     threads: int
-    batches: Batches
-    positions: list[int]
+    batches: list[Piece]
 
     def rank(self, options: dict[Unit, list[Plan]], progress: Progress) -> list[Trial]:
         """Options that would not shrink the file get no trial."""
-        states = [self.batches.feeds[position] for position in self.positions]
+        states = [batch.shared | batch.rows for batch in self.batches]
         # Not the whole model's outputs: cutting it changes fusions, and with them the last bits.
         expected = [
             {name: as_array(value) for name, value in self._finish(state, 0, {}).items()}
@@ -125,12 +124,12 @@ class Ranker:
         self, start: int, states: list[Values], expected: list[Values], sessions: dict[int, Session]
     ) -> Array:
         total = np.zeros((2, len(self.parts)))
-        for state, reference, position in zip(states, expected, self.positions, strict=True):
+        for state, reference, batch in zip(states, expected, self.batches, strict=True):
             try:
                 actual = self._finish(state, start, sessions)
             except ModelRunError:  # Rounding changed a shape or an index that a later node rejects.
                 return np.ones(len(self.parts))
-            total += powers(self.parts, reference, actual, self.batches.rows[position]).sum(axis=1)
+            total += powers(self.parts, reference, actual, len(batch)).sum(axis=1)
         noise: Array = np.where(total[1] == 0, 0, 10 ** (-decibels(*total) / 10))
         return noise
 

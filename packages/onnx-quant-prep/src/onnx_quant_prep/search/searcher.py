@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_quant_prep.errors import ModelRunError
+from onnx_quant_prep.graph.index import Array
 from onnx_quant_prep.graph.model import Model
 from onnx_quant_prep.rewrite import rewrite
 from onnx_quant_prep.scheme import Backend, Plan
@@ -62,6 +63,16 @@ class Searcher:
         choice = fuller if self._confirmed(fuller) else choice
         return self._measure(choice), self._held_out(choice)
 
+    def predictor(self) -> Callable[[Choice], Array]:
+        """A choice's noise on all rows. Trials ran on the hardest, so scale them to measurements."""
+        ratios = [
+            10 ** (-each.searched.sqnr / 10) / np.maximum(predicted_noise(each.choice), 1e-15)
+            for each in self.candidates
+            if each.choice
+        ]
+        scale = np.median(ratios, axis=0) if ratios else 1.0
+        return lambda choice: scale * predicted_noise(choice)
+
     def trace_curve(self, points: int) -> None:
         """Measure evenly spaced stops along the whole order, for the report."""
         for stop in range(1, points + 1 if self._steps else 0):
@@ -113,13 +124,14 @@ class Searcher:
         assured = np.min([score.sqnr - score.margin for score in scores], axis=0)
         spare = 10 ** (-self._target.min_sqnr / 10) - 10 ** (-assured / 10)
         # The margin inflates the noise of the new steps too, and predictions are rough.
-        budget = predicted_noise(choice) + spare / 2
+        predict = self.predictor()
+        budget = predict(choice) + spare / 2
         fuller = dict(choice)
         taken = max(
             (n for n, step in enumerate(self._steps) if step in choice.values()), default=-1
         )
         for step in self._steps[taken + 1 :]:
-            if (predicted_noise(fuller | {step.unit: step}) <= budget).all():
+            if (predict(fuller | {step.unit: step}) <= budget).all():
                 fuller[step.unit] = step
         return fuller
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 
 from onnx_quant_prep.discovery import Skipped, Survey
 from onnx_quant_prep.errors import InputError, ModelRunError
+from onnx_quant_prep.rewrite import rewrite
 from onnx_quant_prep.rewrite.norms import split_norms
 from onnx_quant_prep.scheme import Backend, Plan
 from onnx_quant_prep.search.bench import Bench
 from onnx_quant_prep.search.calibration import Calibration, calibrate
+from onnx_quant_prep.search.hardest import hardest_rows
 from onnx_quant_prep.search.options import Fitter
 from onnx_quant_prep.search.ordering import (
     Gain,
@@ -24,7 +26,7 @@ from onnx_quant_prep.search.stages import cut
 from onnx_quant_prep.sites import Site, Unit
 
 # Ranking takes as many rows as this many multiply-adds allow, within these bounds.
-_RANKING_WORK = 1e12
+_RANKING_WORK = 1.3e12
 _FEWEST_ROWS, _MOST_ROWS = 4, 32
 # Layer norms are split from their additions only for at least this share of the run time.
 _LEAST_NORM_SAVING = 0.02
@@ -64,7 +66,9 @@ def study(bench: Bench, found: Survey, backend: Backend) -> Study:
 
     work = {unit: sum(_multiply_adds(site, calibration) for site in unit) for unit in units}
     rows = _ranking_rows(options, sum(work.values()) / sum(half.rows))
-    ranker = Ranker(stages, bench.parts, backend, bench.threads, half, half.spread(rows))
+    everything = {name: scheme for plans in options.values() for name, scheme in plans[0].items()}
+    batches = hardest_rows(bench, rewrite(bench.model, found.sites, everything, backend), rows)
+    ranker = Ranker(stages, bench.parts, backend, bench.threads, batches)
     trials = ranker.rank(options, bench.progress)
     tried = {trial.unit for trial in trials}
     for site in (site for unit in units if unit not in tried for site in unit):
