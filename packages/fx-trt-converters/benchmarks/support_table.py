@@ -17,11 +17,12 @@ _INTRODUCTION = """\
 
 `tools/run bench fx-trt-converters ops` writes this page, from PyTorch's own operator samples in
 float32 ({versions}). Names are those of `op_db`: paths under `torch`,
-with a variant after the last dot for some. [Benchmarks](benchmarks.md#operator-sweep) has the method.
+with a variant after the last dot for some. [Benchmarks](benchmarks.md#operator-sweep) has the
+method.
 
 The samples have fixed sizes, and every tensor is an input. To learn about your own model, with its
-types and dynamic sizes, run `check`. `fx-trt ops` lists the ATen operators with a converter of their
-own; the others here convert through PyTorch's decompositions.
+types and dynamic sizes, run `check`. `fx-trt ops` lists the ATen operators with a converter of
+their own; the others here convert through PyTorch's decompositions.
 """
 _LISTS = {
     "full": ("Converts", f"Every sample converts, and matches PyTorch within {ATOL}."),

@@ -41,14 +41,17 @@ class _Bound(torch.nn.Module):
     def __init__(self, graph: GraphModule, arguments: Sequence[Any], free: list[int]) -> None:
         super().__init__()
         self.graph_module, self._free = graph, free
-        self.held = [
-            None if index in free else value.detach() if isinstance(value, torch.Tensor) else value
-            for index, value in enumerate(arguments)
-        ]
+        self._names = [f"argument_{index}" for index in range(len(arguments))]
+        for index, (name, value) in enumerate(zip(self._names, arguments, strict=True)):
+            if not isinstance(value, torch.Tensor):
+                setattr(self, name, value)
+            elif index not in free:  # As a buffer, it is safe from writes during tracing.
+                self.register_buffer(name, value.detach())
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         given = dict(zip(self._free, inputs, strict=True))
-        return self.graph_module(*(given.get(i, value) for i, value in enumerate(self.held)))
+        names = enumerate(self._names)
+        return self.graph_module(*(given[i] if i in given else getattr(self, n) for i, n in names))
 
 
 class _Specializer:

@@ -22,7 +22,10 @@ from .folding import is_random
 
 _NO_CONVERTER = "It has no converter. `@tensorrt_converter` registers one."
 _SAME_IN_ATEN = frozenset(
-    ["abs", "add", "sub", "mul", "neg", "sqrt", "rsqrt", "exp", "log", "log1p", "expm1", "sin", "cos", "tanh", "erf", "erfc", "ceil", "floor", "round", "reciprocal", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge", "where", "bitwise_and", "bitwise_or", "bitwise_not"]
+    """
+    abs add sub mul neg sqrt rsqrt exp log log1p expm1 sin cos tanh erf erfc ceil floor round
+    reciprocal maximum minimum eq ne lt le gt ge where bitwise_and bitwise_or bitwise_not
+    """.split()  # noqa: SIM905
 )
 _log = logging.getLogger(__name__)
 

@@ -18,7 +18,13 @@ from ..torch_internals import pytree
 _NAME = re.compile(r"[\w.\- ]*")
 _NAME_KEYS = ("name", "as_name", "parameter_name", "buffer_name", "tensor_constant_name")
 _SYMPY = frozenset(
-    ["Symbol", "Integer", "Rational", "Float", "Add", "Mul", "Pow", "Max", "Min", "Mod", "Abs", "floor", "ceiling", "And", "Or", "Not", "Equality", "Unequality", "GreaterThan", "LessThan", "StrictGreaterThan", "StrictLessThan", "Eq", "Ne", "Piecewise", "ExprCondPair", "true", "false", "FloorDiv", "PythonMod", "CleanDiv", "CeilDiv", "CeilToInt", "FloorToInt", "TruncToInt", "RoundToInt", "TruncToFloat", "ToFloat", "IntTrueDiv", "FloatTrueDiv", "FloatPow", "PowByNatural", "Where", "Identity", "OpaqueUnaryFn_sqrt"]
+    """
+    Symbol Integer Rational Float Add Mul Pow Max Min Mod Abs floor ceiling And Or Not Equality
+    Unequality GreaterThan LessThan StrictGreaterThan StrictLessThan Eq Ne Piecewise
+    ExprCondPair true false FloorDiv PythonMod CleanDiv CeilDiv CeilToInt FloorToInt TruncToInt
+    RoundToInt TruncToFloat ToFloat IntTrueDiv FloatTrueDiv FloatPow PowByNatural Where Identity
+    OpaqueUnaryFn_sqrt
+    """.split()  # noqa: SIM905
 )
 _HIGHER_ORDER = re.compile(r"torch\.ops\.higher_order\.\w+", re.ASCII)
 

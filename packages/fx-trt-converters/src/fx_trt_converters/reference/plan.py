@@ -27,7 +27,7 @@ class Layer:
     inputs: tuple[str | None, ...]
     outputs: tuple[Port, ...]
     settings: dict[str, Any]
-    """Attributes under TensorRT's names: enums as names, dimensions as tuples, weights as tensors."""
+    """By TensorRT's names, with enums as names, dimensions as tuples and weights as tensors."""
 
     def __getitem__(self, setting: str) -> Any:
         return self.settings[setting]

@@ -49,7 +49,7 @@ class Session:
         engine = self._engine
         names = map(engine.get_tensor_name, range(engine.num_io_tensors))
         self._on_host = {n: engine.get_tensor_location(n) == trt.TensorLocation.HOST for n in names}
-        """For each input and output, whether TensorRT wants it in the CPU's memory, as for sizes."""
+        """For each input and output, whether TensorRT wants it in the CPU's memory."""
 
     def run(self, inputs: dict[str, torch.Tensor], outputs: Sequence[str]) -> list[torch.Tensor]:
         with self._lock, torch.cuda.device(self._device):

@@ -41,8 +41,7 @@ def _widen(example: Any, spec: Any) -> Any:
     elif type(example) is dict and isinstance(spec, dict):
         return {key: _widen(item, spec.get(key)) for key, item in example.items()}
     elif type(example) in (list, tuple) and isinstance(spec, list | tuple):
-        if len(spec) == len(example):
-            return type(example)(map(_widen, example, spec))
+        return type(example)(map(_widen, example, spec)) if len(spec) == len(example) else example
     return example
 
 

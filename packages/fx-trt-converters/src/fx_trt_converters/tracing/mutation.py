@@ -16,7 +16,11 @@ from ..torch_internals import pytree, schema_of, storage_of
 
 # These may return their input or a view of it, though their schemas do not say so.
 _QUIET_VIEWS = frozenset(
-    ["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "type_as", "einsum", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "sum_to_size", "_unsafe_view", "unsafe_split", "unsafe_chunk", "unsafe_split_with_sizes", "cartesian_prod"]
+    """
+    dropout feature_dropout alpha_dropout feature_alpha_dropout type_as einsum atleast_1d
+    atleast_2d atleast_3d broadcast_tensors meshgrid sum_to_size _unsafe_view unsafe_split
+    unsafe_chunk unsafe_split_with_sizes cartesian_prod
+    """.split()  # noqa: SIM905
 )
 
 
@@ -72,8 +76,13 @@ def functionalized(exported: ExportedProgram) -> ExportedProgram:
     That takes dropout and einsum for copies, and would lose a write to a view that they return.
     """
     aten, graph = torch.ops.aten, copy.deepcopy(exported.graph)
-    for node in graph.find_nodes(op="call_function", target=aten.dropout.default):
-        node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
+    table = {}
+    for node, original in zip(graph.nodes, exported.graph.nodes, strict=True):
+        node.name = original.name  # Copying changes names such as `input`.
+        if node.target is aten.dropout.default:
+            node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
+        elif node.target is aten.einsum.default and not table:
+            table[node.target] = torch.export.default_decompositions()[node.target]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code.
@@ -86,7 +95,7 @@ def functionalized(exported: ExportedProgram) -> ExportedProgram:
                 exported.module_call_graph,
                 constants=exported.constants,
                 verifiers=exported.verifiers,
-            ).run_decompositions({aten.einsum.default: aten.einsum.default.decompose})
+            ).run_decompositions(table)
     except RuntimeError as error:
         raise TraceError(
             f"The model writes in place in a way that cannot be traced: {error}. An engine keeps "

@@ -15,7 +15,7 @@ from .profile import Profile
 @dataclass
 class Program:
     graph: Graph
-    """Placeholders, `get_attr` nodes and calls without side effects, with fakes in `meta['val']`."""
+    """Placeholders, `get_attr` nodes and calls without effects, with fakes in `meta['val']`."""
     constants: dict[Node, Any]
     """The value of each `get_attr` node."""
     inputs: list[Node]

@@ -29,10 +29,16 @@ _LEVELS = {torch.quint8: (0, 255), torch.qint8: (-128, 127)}
 _FUSED_RELU = (nniq.ConvReLU1d, nniq.ConvReLU2d, nniq.ConvReLU3d, nniq.LinearReLU)
 _WEIGHTED = (nnq.Conv1d, nnq.Conv2d, nnq.Conv3d, nnq.Linear, *_FUSED_RELU)
 _MOVES = frozenset(
-    ["relu", "relu_", "max_pool1d", "max_pool2d", "max_pool3d", "flatten", "reshape", "view", "permute", "transpose", "squeeze", "unsqueeze", "contiguous", "clone", "detach", "chunk", "split", "__getitem__", "dropout", "pixel_shuffle"]
+    """
+    relu relu_ max_pool1d max_pool2d max_pool3d flatten reshape view permute transpose squeeze
+    unsqueeze contiguous clone detach chunk split __getitem__ dropout pixel_shuffle
+    """.split()  # noqa: SIM905
 )
 _ROUNDS = frozenset(
-    ["avg_pool2d", "avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "interpolate", "mean", "hardtanh", "relu6", "clamp", "cat", "pad"]
+    """
+    avg_pool2d avg_pool3d adaptive_avg_pool2d adaptive_avg_pool3d interpolate mean hardtanh
+    relu6 clamp cat pad
+    """.split()  # noqa: SIM905
 )
 
 

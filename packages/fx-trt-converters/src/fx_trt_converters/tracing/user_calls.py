@@ -239,7 +239,11 @@ def missed_in(exported: ExportedProgram) -> list[str]:
     missed = []
     for key in registry.USER_CONVERTERS:
         name = key if isinstance(key, str) else getattr(key, "__name__", "")
-        if (inspect.isclass(key) and f"{key.__module__}.{key.__qualname__}" in present) or (not inspect.isclass(key) and not registry.is_operator(key) and name in called):
+        if inspect.isclass(key):
+            is_missed = f"{key.__module__}.{key.__qualname__}" in present
+        else:
+            is_missed = not registry.is_operator(key) and name in called
+        if is_missed:
             missed.append(name)
     return [
         f"Your converter for {name} is not used: exporting has already turned its calls into "
