@@ -94,14 +94,13 @@ def peer_jobs(model: nn.Module, x: Tensor) -> list[Job]:
     ]
 
 
-def overhead(peers: bool) -> None:
+def overhead(sizes: list[str], peers: bool) -> None:
     names = ["Model", "Ops", "Forward", "`record`", "`capture`"]
     names += ["torchview", "`add_graph`"] if peers else []
     print(f"| {' | '.join(names)} |\n{'|---' * len(names)}|")
-    for size in ("small", "tiny"):
-        for name in models.ARCHITECTURES:
-            print(overhead_row(name, size, 41, peers), flush=True)
-    print(overhead_row("BERT", "base", 15, peers), flush=True)
+    for size in sizes:
+        for name in ["BERT"] if size == "base" else models.ARCHITECTURES:
+            print(overhead_row(name, size, 15 if size == "base" else 41, peers), flush=True)
 
 
 def growth() -> None:
@@ -141,6 +140,7 @@ def processor() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["overhead", "growth", "llama"])
+    parser.add_argument("--sizes", nargs="+", choices=models.SIZES, default=list(models.SIZES))
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
     torch.manual_seed(0)
@@ -152,7 +152,7 @@ def main() -> None:
     print(f"{processor()}, {torch.get_num_threads()} threads")
     print(f"Python {platform.python_version()}, {versions}\n")
     if options.only in (None, "overhead"):
-        overhead(peers=not options.no_peers)
+        overhead(options.sizes, peers=not options.no_peers)
         print()
     if options.only in (None, "growth"):
         growth()

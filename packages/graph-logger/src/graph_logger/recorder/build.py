@@ -68,7 +68,7 @@ def _build(tracer: Tracer) -> Graph:
     inventory, outputs = tracer.inventory, _Outputs()
     parameters = []
     for name, tensor in inventory.parameters.items():
-        (like,) = outputs.of([(shape_of(tensor), tensor.dtype)])
+        like = outputs[shape_of(tensor), tensor.dtype]
         parameters.append(Parameter(name, like.shape, like.dtype, tensor.requires_grad))
     own = inventory.own_parameters
     modules = [_module(name, module, own[name]) for name, module in inventory.modules.items()]

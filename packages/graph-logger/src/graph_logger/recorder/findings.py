@@ -46,10 +46,10 @@ class _Reach:
         for end in ends:
             value[end.id] = gradient[end.id] = True
         for edge in reversed(graph.edges):
-            if edge.kind != "shape" and value[edge.target]:
-                value[edge.source] = True
-                if gradient[edge.target] and not gradient[edge.source]:
-                    gradient[edge.source] = self.carries_gradient(edge)
+            source, target = edge.source, edge.target
+            if value[target] and not gradient[source] and edge.kind != "shape":
+                value[source] = True
+                gradient[source] = gradient[target] and self.carries_gradient(edge)
 
     @cached_property
     def python(self) -> list[bool]:

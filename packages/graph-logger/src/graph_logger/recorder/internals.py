@@ -94,10 +94,14 @@ def stored_members(module: nn.Module) -> tuple[Any, Any, Any]:
     return tables
 
 
+COMPILED_CHILD = "_orig_mod"
+"""The name under which the wrapper that `torch.compile` returns holds the module."""
+
+
 def without_compile_wrapper(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or the module itself."""
-    while "_orig_mod" in module._modules:
-        module = module.get_submodule("_orig_mod")
+    while COMPILED_CHILD in module._modules:
+        module = module.get_submodule(COMPILED_CHILD)
     return module
 
 

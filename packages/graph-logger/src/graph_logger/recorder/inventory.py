@@ -39,34 +39,34 @@ class Inventory:
 
     def _scan(self, members: Callable[[nn.Module], tuple[Any, Any, Any]]) -> None:
         seen = set()
+        names, by_name = self.parameter_names, self.parameters
         pending = [("", self.root)]
         while pending:
             path, module = pending.pop()
-            if id(module) in seen:
+            if module is None or (key := id(module)) in seen:
                 continue
-            seen.add(id(module))
-            self.modules[path] = module
-            self.module_names[id(module)] = path
             children, parameters, buffers = members(module)
+            if internals.COMPILED_CHILD in children:
+                pending.append((path, children[internals.COMPILED_CHILD]))
+                continue
+            seen.add(key)
+            self.modules[path] = module
+            self.module_names[key] = path
             prefix = path + "." if path else ""
-            own = []
+            own: tuple[str, ...] = ()
             for name, parameter in parameters.items():
                 if parameter is not None:
-                    known = self.parameter_names.get(id(parameter))
-                    if known is None or self.parameters[known] is not parameter:
-                        known = self.parameter_names[id(parameter)] = prefix + name
-                        self.parameters[known] = parameter
-                    own.append(known)
-            self.own_parameters[path] = tuple(own)
+                    known = names.get(id(parameter))
+                    if known is None or by_name[known] is not parameter:
+                        known = names[id(parameter)] = prefix + name
+                        by_name[known] = parameter
+                    own += (known,)
+            self.own_parameters[path] = own
             for name, buffer in buffers.items():
                 if buffer is not None and id(buffer) not in self.buffers:
                     self.buffers[id(buffer)] = (prefix + name, buffer)
             if len(children):
-                pending += [
-                    (prefix + name, internals.without_compile_wrapper(child))
-                    for name, child in reversed(list(children.items()))
-                    if child is not None
-                ]
+                pending += [(prefix + name, child) for name, child in children.items()][::-1]
 
     def parameter_name(self, tensor: Tensor) -> str | None:
         """The tensor's name if it is a parameter of the model."""

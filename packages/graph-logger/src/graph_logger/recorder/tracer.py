@@ -5,7 +5,7 @@ from typing import Any
 from weakref import ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from graph_logger.recorder import internals, sites
@@ -35,9 +35,10 @@ class Tracer:
         self.strangers_are_inputs = False
         self._from_functions: set[int] = set()
         self._floats = self.origins.exports.floats
+        values = self.flow.values
         for name, parameter in inventory.parameters.items():
-            if not is_lazy(parameter):
-                self.flow.values[id(parameter)] = (ref(parameter), (), parameter.shape, -1, name)
+            if type(parameter) is nn.Parameter or not is_lazy(parameter):
+                values[id(parameter)] = (ref(parameter), (), parameter.shape, -1, name)
 
     def read(self, tensor: Tensor, step: Step, shape_only: bool = False) -> None:
         """Make the tensor an input of the step."""
