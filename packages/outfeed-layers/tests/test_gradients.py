@@ -190,3 +190,20 @@ def test_later_work_in_place_changes_neither_value_nor_gradient(statistics):
     (record,), same = queue, describes if statistics else close
     same(record["dense"], X[:4])
     same(record["dense_grad"], np.full((4, 5), 3 / 4))
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("rows", [4, 2**14])
+def test_a_backward_pass_may_overwrite_its_gradient(rows):
+    import torch
+
+    class Overwriting(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 3)
+        backward = staticmethod(lambda ctx, gradient: gradient.mul_(3))
+
+    tripled, doubled = layers.Lambda(Overwriting.apply, (5,), name="out"), layers.Rescaling(2.0)
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(5, name="in"), tripled, doubled])
+    x = np.ones((rows, 5), "float32")
+    record = one_step(model, x, x)
+    close(record["out_grad"] * rows, 2 * x)
+    close(record["in_grad"] * rows, 6 * x)

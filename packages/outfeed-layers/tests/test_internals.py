@@ -159,3 +159,18 @@ def test_a_vmapped_tensor_can_be_told():
     seen = [torch_autograd.is_transformed(x)]
     ops.vectorized_map(lambda x: seen.append(torch_autograd.is_transformed(x)) or x, x)
     assert seen == [False, True]
+
+
+@pytest.mark.backends("torch")
+def test_a_copy_on_write_is_deferred_and_safe():
+    import torch
+
+    from outfeed_layers._internals import torch_autograd
+
+    own, shared = torch.ones(4), torch.ones(4)
+    view = shared.numpy()
+    copies = [torch_autograd.copy_on_write(tensor) for tensor in (own, shared)]
+    assert [torch._C._is_cow_tensor(copy) for copy in copies] == [True, False]
+    own[:2].zero_()
+    view[:] = 0
+    assert [copy.tolist() for copy in copies] == [[1] * 4] * 2

@@ -1,5 +1,7 @@
 """Private parts of PyTorch's autograd engine."""
 
+from contextlib import suppress
+
 import torch
 
 
@@ -10,3 +12,14 @@ def in_backward_pass() -> bool:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a placeholder of `torch.vmap` or of another function transform."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that is made only if either tensor is written to while both are alive."""
+    if type(tensor) is torch.Tensor and tensor.is_cpu:
+        storage = tensor.untyped_storage()
+        # Memory that NumPy shares is not resizable, and could change unseen.
+        if storage.resizable() and storage.nbytes() == tensor.nbytes:
+            with suppress(RuntimeError):  # It refuses the memory of some allocators.
+                return torch._lazy_clone(tensor)
+    return tensor.clone()

@@ -14,6 +14,8 @@ from outfeed_layers._backends.torch.summary import summarise as summarise
 from outfeed_layers._errors import Unrecordable
 from outfeed_layers._internals import keras_layers, torch_autograd
 
+_LARGE = 2**18  # Bytes. Below that, a copy is as quick as the checks.
+
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     plain: Callable[P, R] = torch.compiler.disable(function)
@@ -43,6 +45,9 @@ def capture(tensor: Any, scope: None) -> Any:
 
 
 def snapshot(tensor: Any) -> Any:
+    # Nothing but the backward pass holds a gradient, so a deferred copy is nearly never made.
+    if tensor.nbytes >= _LARGE and torch_autograd.in_backward_pass():
+        return torch_autograd.copy_on_write(tensor)
     return tensor.clone()
 
 
