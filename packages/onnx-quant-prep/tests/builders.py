@@ -126,6 +126,14 @@ def run(model, **feed):
     return onnxruntime.InferenceSession(source, options).run(None, feed)
 
 
+def kernels(model, folder):
+    """The operators that ONNX Runtime runs, after its own fusions."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "fused.onnx"), 3
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return [node.op_type for node in nodes(onnx.load(folder / "fused.onnx"))]
+
+
 def decibels(expected, actual):
     expected = np.asarray(expected, np.float64)
     return 10 * np.log10(np.square(expected).sum() / (np.square(expected - actual).sum() + 1e-300))

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from builders import (
     assert_standard,
@@ -12,6 +11,7 @@ from builders import (
     conv_net,
     decibels,
     fragile,
+    kernels,
     mlp,
     nodes,
     normal,
@@ -52,11 +52,8 @@ def test_the_result_meets_the_target_on_new_data_and_says_so():
 
 @pytest.mark.parametrize(("model", "x"), [(mlp(), X), (conv_net(), normal(32, 16, 8, 8))])
 def test_onnx_runtime_runs_it_on_integer_kernels(model, x, tmp_path):
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "o.onnx"), 3
-    onnxruntime.InferenceSession(quantize(model, x, min_sqnr=25).model.SerializeToString(), options)
-    kernels = set(op_types(onnx.load(tmp_path / "o.onnx")).values())
-    assert not kernels & {"MatMul", "Gemm", "Conv", "FusedGemm", "FusedConv", "FusedMatMul"}
+    found = set(kernels(quantize(model, x, min_sqnr=25).model, tmp_path))
+    assert not found & {"MatMul", "Gemm", "Conv", "FusedGemm", "FusedConv", "FusedMatMul"}
 
 
 def test_the_sensitive_node_stays_in_float():

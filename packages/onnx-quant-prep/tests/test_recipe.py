@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from builders import conv_net, fragile, mlp, normal, op_types, parse, sqnr
+from onnx import numpy_helper
 
 from onnx_quant_prep import InputError, TargetNotMetError, quantize
 
@@ -74,6 +75,8 @@ def test_a_recipe_edited_by_hand(recipe):
         (lambda r: r["nodes"]["first"].update(mode="int8"), "does not apply to 'first'"),
         (lambda r: r["nodes"]["first"].update(alpah=1), "did you mean 'alpha'"),
         (lambda r: r["nodes"]["first"].update(mean="AAAAAA=="), "calibration does not fit"),
+        (lambda r: r["nodes"]["first"].update(float_channels=[1, 1]), "distinct whole numbers"),
+        (lambda r: r["nodes"]["first"].update(float_channels=[64]), "no channels of a MatMul"),
         (lambda r: r["nodes"]["first"].update(divisor="!"), "damaged in node 'first'"),
     ],
 )
@@ -131,3 +134,11 @@ def test_the_frozen_recipe():
     assert op_types(result.model)["conv"] == "QLinearConv"
     ids = np.arange(8 * 128).reshape(8, 32, 4) ** 2 % 37
     assert sqnr(frozen_model(), result.model, ids=ids) > 27
+
+
+def test_the_frozen_recipe_with_float_channels():
+    result = quantize(frozen_model(), recipe=FROZEN / "recipe-v1-float-channels.json")
+    assert result.quantized_nodes == {"dynamic": "dynamic, 2 float channels"}
+    assert [0, 27] in [numpy_helper.to_array(t).tolist() for t in result.model.graph.initializer]
+    ids = np.arange(8 * 128).reshape(8, 32, 4) ** 2 % 37
+    assert sqnr(frozen_model(), result.model, ids=ids) > 35

@@ -6,6 +6,7 @@ from builders import (
     control_flow,
     conv_net,
     forced,
+    kernels,
     mlp,
     nodes,
     normal,
@@ -43,8 +44,11 @@ def test_every_mode_works_at_every_opset(mode, format, opset):
     alpha=st.sampled_from([1.0, -2.0]),
     beta=st.sampled_from([1.0, 0.5, 0.0]),
     c_shape=st.sampled_from([None, (), (40,), (1, 40), (36, 1), (36, 40)]),
+    floats=st.sampled_from([0, 4]),
 )
-def test_gemm_in_all_its_variants(form, smoothing, flips, weight_on_left, alpha, beta, c_shape):
+def test_gemm_in_all_its_variants(
+    form, smoothing, flips, weight_on_left, alpha, beta, c_shape, floats
+):
     a, b = normal(36, 51), weight(51, 40)
     a, b = (np.ascontiguousarray(m.T) if flip else m for m, flip in zip((a, b), flips, strict=True))
     x, w = (b, a) if weight_on_left else (a, b)
@@ -56,7 +60,8 @@ def test_gemm_in_all_its_variants(form, smoothing, flips, weight_on_left, alpha,
         w=w,
         c=normal(*(c_shape or ())),
     )
-    assert sqnr(model, forced(model, [{"x": x}], form[0], smoothing, form[1]), x=x) > 33
+    quantized = forced(model, [{"x": x}], form[0], smoothing, form[1], floats=floats)
+    assert sqnr(model, quantized, x=x) > 33
 
 
 @pytest.mark.parametrize(("mode", "format"), MATMUL_FORMS)
@@ -72,7 +77,7 @@ def test_gemm_in_all_its_variants(form, smoothing, flips, weight_on_left, alpha,
 def test_matmul_of_any_rank_on_either_side(mode, format, inputs, shape, result):
     text = f"(float{list(shape)} x) => (float{list(result)} y) {{ y = MatMul({inputs}) }}"
     model, x = parse(text, w=weight(64, 64)), normal(*shape)
-    assert sqnr(model, forced(model, [{"x": x}], mode, None, format), x=x) > 33
+    assert sqnr(model, forced(model, [{"x": x}], mode, None, format, floats=4), x=x) > 33
 
 
 @settings(max_examples=80)
@@ -108,6 +113,51 @@ def test_conv_in_all_its_variants(
     )
     x = normal(4, 24, *[(40,), (7, 6), (4, 5, 4)][rank - 1]) + 0.5
     assert sqnr(model, forced(model, [{"x": x}], form[0], smoothing, form[1]), x=x) > 30
+
+
+@settings(max_examples=40)
+@given(
+    strides=st.lists(st.integers(1, 3), min_size=1, max_size=3),
+    padding=st.sampled_from([None, "pads", "VALID", "SAME_UPPER"]),
+    channels=st.sampled_from([47, 48]),
+    smoothing=ALPHAS,
+)
+def test_a_pointwise_conv_is_a_product_unless_padded(strides, padding, channels, smoothing):
+    rank, axes = len(strides), ", ".join("?" * len(strides))
+    extra = {None: "", "pads": f", pads={[1] * 2 * rank}"}.get(padding, f', auto_pad="{padding}"')
+    model = parse(
+        f"""(float[n, {channels}, {axes}] x) => (float[n, 64, {axes}] y) {{
+            y = Conv<strides={strides}{extra}>(x, w, b)
+        }}""",
+        w=weight(64, channels, *[1] * rank),
+        b=normal(64),
+    )
+    x = normal(4, channels, *(7, 6, 5)[:rank]) + 0.5
+    quantized = forced(model, [{"x": x}], "static", smoothing)
+    assert sqnr(model, quantized, x=x) > 32
+    assert (op_types(quantized)["y"] == "MatMulInteger") == (padding in (None, "VALID"))
+
+
+def test_convs_with_one_input_round_it_once():
+    model = parse(
+        """(float[n, 48, 6, 6] x) => (float[n, 48, 4, 4] a, float[n, 64, 3, 3] b) {
+            a = Conv<group = 2>(x, w1)
+            b = Conv<strides = [2, 2]>(x, w2)
+        }""",
+        w1=weight(48, 24, 3, 3),
+        w2=weight(64, 48, 1, 1),
+    )
+    x = normal(8, 48, 6, 6)
+    quantized = forced(model, [{"x": x}], "static", 0.5)
+    assert [node.op_type for node in nodes(quantized)].count("QuantizeLinear") == 1
+    assert sqnr(model, quantized, x=x) > 33
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "per-row", "static"])
+def test_onnx_runtime_fuses_each_product_with_its_scales(mode, tmp_path):
+    model = forced(mlp(), [{"x": normal(8, 64)}], mode, 0.5)
+    fused = kernels(model, tmp_path)
+    assert fused.count("MatMulIntegerToFloat") + fused.count("DynamicQuantizeMatMul") == 3
 
 
 @pytest.mark.parametrize("alpha", [None, 0.8])

@@ -18,9 +18,9 @@ def ones(kind):
     if kind == "MatMul":
         text, shape = "(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", (64,)
         return parse(text, w=np.ones((64, 64), np.float32)), np.ones((4, *shape), np.float32)
-    channels = 16 if kind == "Conv" else 15
-    text = f"(float[n, {channels}, 5, 5] x) => (float[n, 16, 3, 3] y) {{ y = Conv(x, w) }}"
-    w = np.ones((16, channels, 3, 3), np.float32)
+    channels, side = {"Conv": (16, 3), "OddConv": (15, 3), "Pointwise": (64, 1)}[kind]
+    text = f"(float[n, {channels}, 5, 5] x) => (float[n, 32, ?, ?] y) {{ y = Conv(x, w) }}"
+    w = np.ones((32, channels, side, side), np.float32)
     return parse(text, w=w), np.ones((4, channels, 5, 5), np.float32)
 
 
@@ -51,9 +51,10 @@ def without_vnni():
         flags = file.read()
     if "avx2" in flags and "vnni" not in flags:
         return []
-    if shutil.which("qemu-x86_64") is None:
-        pytest.skip("needs an AVX2 CPU without VNNI, or qemu-user to present one")
-    return ["qemu-x86_64", "-cpu", "Haswell"]
+    for prefix in ["qemu-x86_64", "-cpu", "Haswell"], ["valgrind", "--tool=none"]:
+        if shutil.which(prefix[0]):
+            return prefix
+    pytest.skip("needs an AVX2 CPU without VNNI, or qemu-user or valgrind to present one")
 
 
 RUN_ALL = """
@@ -67,7 +68,9 @@ for path in pathlib.Path().glob("*.onnx"):
 def test_on_a_cpu_that_saturates(tmp_path):
     prefix, expected = without_vnni(), {}
     cases = [("MatMul", mode, "integer", False) for mode in ("dynamic", "per-row", "static")]
-    cases += [(k, m, "integer", False) for k in ("Conv", "OddConv") for m in ("dynamic", "static")]
+    for kind in "Conv", "OddConv", "Pointwise":
+        cases += [(kind, "dynamic", "integer", False), (kind, "static", "integer", False)]
+        cases += [(kind, "static", "qdq", False)]
     cases += [("MatMul", "static", "qdq", False), ("MatMul", "dynamic", "integer", True)]
     for kind, mode, format, assume_vnni in cases:
         (model, x), name = ones(kind), f"{kind}-{mode}-{format}-{assume_vnni}"

@@ -8,9 +8,11 @@ import numpy as np
 from onnx import TensorProto
 
 from onnx_quant_prep.graph.index import Array
+from onnx_quant_prep.graph.walk import attribute
 from onnx_quant_prep.rewrite.emitter import Emitter
+from onnx_quant_prep.rewrite.matmul import static_product
 from onnx_quant_prep.rewrite.qdq import fake_quantized, stored_weight
-from onnx_quant_prep.rewrite.rounding import TINY, round_weight, unsigned_grid
+from onnx_quant_prep.rewrite.rounding import TINY, Rounded, round_weight, unsigned_grid
 from onnx_quant_prep.scheme import Plan, Scheme
 from onnx_quant_prep.sites import Site
 
@@ -70,6 +72,9 @@ class ConvEmitter:
             value = emit.op("QuantizeLinear", emit.smoothed(site, site.input, scheme), *grid)
 
         follower = self._follower(site)
+        if follower is None and _is_pointwise(site):
+            self._as_product(site, scheme, value, weight)
+            return
         out_steps, out_zero = _own_grid(site, scheme) if follower is None else _grid(site, follower)
         out_grid = emit.constant(1, np.float32), emit.constant(out_zero, np.uint8)
         inputs = [value, *grid, emit.constant(weight.values)]
@@ -87,6 +92,20 @@ class ConvEmitter:
             emit.op("Mul", value, emit.channels(site, out_steps))
             emit.finish(site.output)
 
+    def _as_product(self, site: Site, scheme: Scheme, value: str, weight: Rounded) -> None:
+        """A matrix product's kernel writes floats, which saves rounding them and two passes."""
+        emit, last = self._emit, site.weight.ndim - 1
+        value = emit.op("Transpose", value, perm=[0, *range(2, last + 1), 1])
+        strides = attribute(site.node, "strides", [1])
+        if max(strides) > 1:
+            bounds = [0] * len(strides), [2**62] * len(strides), range(1, last), strides
+            value = emit.op("Slice", value, *(emit.constant(each, np.int64) for each in bounds))
+        value = static_product(emit, site, scheme, value, weight)
+        if weight.bias is not None:
+            value = emit.op("Add", value, emit.constant(weight.bias))
+        emit.op("Transpose", value, perm=[0, last, *range(1, last)])
+        emit.finish(site.output)
+
     def _follower(self, site: Site) -> Scheme | None:
         """The next Conv's scheme, if rounding to its grid does all that lies between the two."""
         follower = self._plan.get(site.feeds or "")
@@ -98,6 +117,13 @@ class ConvEmitter:
             return None
         highest = _grid(site, follower)[0].max() * 255
         return follower if highest <= site.ceiling * (1 + 1e-5) else None
+
+
+def _is_pointwise(site: Site) -> bool:
+    padded = any(attribute(site.node, "pads", [])) or b"SAME" in attribute(
+        site.node, "auto_pad", b""
+    )
+    return not padded and site.groups == 1 and set(site.weight.shape[2:]) == {1}
 
 
 def _grid(site: Site, follower: Scheme) -> tuple[Array, int]:

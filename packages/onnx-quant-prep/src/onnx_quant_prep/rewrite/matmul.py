@@ -46,16 +46,26 @@ def emit_matmul(emit: Emitter, site: Site, scheme: Scheme) -> None:
 
 
 def _integer_product(emit: Emitter, site: Site, scheme: Scheme, value: str, weight: Rounded) -> str:
-    """The dynamic form is the pattern that ONNX Runtime fuses into one kernel."""
     if scheme.mode == "static":
-        step, zero_point = unsigned_grid(scheme)
-        zero, scale = emit.constant(zero_point), emit.constant(step * weight.scale)
-        value = emit.op("QuantizeLinear", value, emit.constant(step), zero)
-    else:
-        value, step_name, zero = emit.ops("DynamicQuantizeLinear", 3, value)
-        scale = emit.unshared("Mul", step_name, emit.constant(weight.scale))
-    matrix, no_offset = emit.constant(weight.values.T), emit.constant(0, np.int8)
-    product = emit.like(site.node, "MatMulInteger", value, matrix, zero, no_offset)
+        value = emit.op("QuantizeLinear", value, *map(emit.constant, unsigned_grid(scheme)))
+        return static_product(emit, site, scheme, value, weight)
+    value, step, zero = emit.ops("DynamicQuantizeLinear", 3, value)
+    return _product(emit, site, value, step, zero, weight)
+
+
+def static_product(emit: Emitter, site: Site, scheme: Scheme, value: str, weight: Rounded) -> str:
+    """The float product with `value`, which lies on the scheme's grid with its channels last."""
+    step, zero = map(emit.constant, unsigned_grid(scheme))
+    # A plain constant would be folded into the weight's scales, and the pattern would be lost.
+    step = emit.unshared("DequantizeLinear", emit.constant(1, np.uint8), step)
+    return _product(emit, site, value, step, zero, weight)
+
+
+def _product(emit: Emitter, site: Site, value: str, step: str, zero: str, weight: Rounded) -> str:
+    """The pattern that ONNX Runtime fuses into one kernel, along with a bias after it."""
+    scale = emit.unshared("Mul", step, emit.constant(weight.scale))
+    matrix = emit.constant(weight.values.reshape(site.out_channels, -1).T)
+    product = emit.like(site.node, "MatMulInteger", value, matrix, zero, emit.constant(0, np.int8))
     return emit.op("Mul", emit.op("Cast", product, to=TensorProto.FLOAT), scale)
 
 

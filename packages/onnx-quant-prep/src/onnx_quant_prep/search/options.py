@@ -16,9 +16,8 @@ class Fitter:
         readers: dict[object, list[Site]] = defaultdict(list)
         for unit in units:
             for site in (each for each in unit if each.kind != "table"):
-                shares_input = site.kind == "matmul" and len(unit) == 1
-                key = (site.input, str(site.input_permutation)) if shares_input else site.name
-                readers[key].append(site)
+                view = site.input, site.kind, str(site.input_permutation)
+                readers[view if len(unit) == 1 else site.name].append(site)
         self._smoothers: dict[str, Smoother] = {}
         for sites in readers.values():
             smoother = Smoother(sites, calibration, backend)

@@ -44,7 +44,7 @@ def as_one_chain(trials: list[Trial]) -> list[Trial]:
     Conv's whole work. Inside a chain it does not, and it is a gap in the chain that costs. The
     first Conv has no chain before it, so its timing holds.
     """
-    static = [trial for trial in trials if trial.has_conv("static")][1:]
+    static = [trial for trial in trials if trial.has("conv", "static")][1:]
     savings = [trial.seconds_saved for trial in static if trial.seconds_saved > 0]
     typical, units = statistics.median(savings or [0.0]), {trial.unit for trial in static}
     others = [trial for trial in trials if trial.unit not in units]

@@ -20,6 +20,8 @@ from onnx_quant_prep.sites import Unit
 _TIMING_SECONDS = 0.05
 # Once an option saves this long, a dynamic Conv that saves under half as much gets no trial.
 _DECISIVE_SECONDS = 1e-3
+# A static MatMul clips what the samples did not show, so it must save clearly more than the rest.
+_CLEAR_LEAD_SHARE, _CLEAR_LEAD_SECONDS = 0.2, 2e-4
 
 
 @dataclass(eq=False)
@@ -36,8 +38,8 @@ class Trial:
     def sqnr(self) -> float:
         return float(decibels(1.0, self.noise.max()))
 
-    def has_conv(self, mode: Mode) -> bool:
-        return any(site.kind == "conv" and self.plan[site.name].mode == mode for site in self.unit)
+    def has(self, kind: str, mode: Mode) -> bool:
+        return any(site.kind == kind and self.plan[site.name].mode == mode for site in self.unit)
 
     @property
     def is_int8(self) -> bool:
@@ -100,13 +102,8 @@ class Ranker:
                     trial.bytes_saved = max(trial.bytes_saved, _size(original) - _size(model))
             if number < touched[-1]:
                 values = self.stages[number].advance(values)
-        best = max(trial.seconds_saved for trial, _ in found)
-        least = best / 2 if best > _DECISIVE_SECONDS else -np.inf
-        return [
-            (trial, spliced)
-            for trial, spliced in found
-            if trial.bytes_saved and not (trial.has_conv("dynamic") and trial.seconds_saved < least)
-        ]
+        shrinking = [trial for trial, _ in found if trial.bytes_saved]
+        return [pair for pair in found if pair[0] in shrinking and contends(pair[0], shrinking)]
 
     def _seconds_saved(self, original: Model, models: list[Model], values: Values) -> list[float]:
         if self.backend.format == "qdq":  # It is meant for a device that is not this CPU.
@@ -137,6 +134,18 @@ class Ranker:
         for number in range(start, len(self.stages)):
             values = self.stages[number].advance(values, sessions.get(number))
         return values
+
+
+def contends(trial: Trial, rivals: list[Trial]) -> bool:
+    """Whether its timing, beside that of the unit's other options, earns it a measured error."""
+    if trial.has("conv", "dynamic"):
+        best = max(each.seconds_saved for each in rivals)
+        return best <= _DECISIVE_SECONDS or trial.seconds_saved >= best / 2
+    adaptive = [each.seconds_saved for each in rivals if not each.has("matmul", "static")]
+    if trial.has("matmul", "static") and adaptive:
+        lead = trial.seconds_saved - max(adaptive)
+        return lead > max(_CLEAR_LEAD_SHARE * trial.seconds_saved, _CLEAR_LEAD_SECONDS)
+    return True
 
 
 def _size(model: Model) -> int:
