@@ -7,6 +7,7 @@ Each step keeps its results in the cache folder, so steps can be run one at a ti
 
 import argparse
 import json
+import math
 import os
 import platform
 import subprocess
@@ -24,6 +25,7 @@ import onnxruntime
 TARGETS = {"distilbert": [30], "minilm": [27, 23], "minilm-opset11": [27], "resnet50": [30]}
 STEPS = ["search", "peers", "score", "tenfold"]
 BATCH_SIZE = 8
+FEWEST_ROUNDS = 18
 
 
 def batches(path: Path) -> list[dict[str, np.ndarray]]:
@@ -56,6 +58,8 @@ def search(name: str, folder: Path, data: str, target: int, output: Path) -> Non
         f"(limit {5 * result['original_bytes'] / 1e6 + 300:.0f}), "
         f"{len(result['quantized_nodes'])} of {tried} nodes, "
         f"it reports {min(result['sqnr'].values()):.1f} dB at {result['speedup']:.2f}×",
+        *result["notes"],
+        sep="\n  ",
         flush=True,
     )
 
@@ -79,7 +83,7 @@ def score(name: str, folder: Path) -> None:
     paths = [folder / "model.onnx", *filter(Path.exists, paths)]
     sessions, feeds = [session(path) for path in paths], batches(folder / "score.npz")
     times, outputs = [[] for _ in paths], [[] for _ in paths]
-    for feed in [feeds[0], *feeds]:
+    for feed in [feeds[0], *feeds * math.ceil(FEWEST_ROUNDS / len(feeds))]:
         for each, seconds, results in zip(sessions, times, outputs, strict=True):
             start = time.perf_counter()
             results.append(each.run(None, feed)[0].astype(np.float64))

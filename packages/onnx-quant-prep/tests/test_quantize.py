@@ -78,8 +78,9 @@ def test_whatever_is_returned_holds_on_new_data(target, seed, format):
 
 
 def test_few_samples_get_a_static_grid_that_new_data_fits():
-    result = quantize(mlp(), X, format="qdq")
+    result = quantize(mlp(), X, format="qdq", min_sqnr=28)
     assert len(result.quantized_nodes) == 3
+    assert result.sqnr["y"] > 32
     assert sqnr(mlp(), result.model, x=normal(2000, 64)) > 30
 
 

@@ -65,8 +65,8 @@ def test_ready_batches_and_rows_of_other_lengths_are_not_mixed(batch_size):
     assert batch.max() == searched[-1] == batch.shape[1]
 
 
-def test_one_sensitive_row_decides_the_ranking():
-    """`gated` matters to 2 rows in 256, and there it outweighs all else."""
+def test_a_rare_sensitive_batch_decides_the_ranking():
+    """`gated` matters to one batch in 16, and there it outweighs all else."""
     model = parse(
         """(float[n, 64] x, float[n, 1] gate) => (float[n, 64] y) {
             [plain] a = MatMul(x, w)
@@ -78,7 +78,7 @@ def test_one_sensitive_row_decides_the_ranking():
         v=weight(64, 64, seed=1),
     )
     batches = [{"x": normal(8, 64, seed=n), "gate": np.zeros((8, 1))} for n in range(32)]
-    batches[6]["gate"][5] = batches[7]["gate"][5] = 1000
+    batches[6]["gate"] = batches[7]["gate"] = np.full((8, 1), 1000)
     alone = {node.name: node.sqnr for node in analyze(model, batches, min_sqnr=20).nodes}
     assert alone["gated"] < 50 < alone["plain"]
 

@@ -3,7 +3,7 @@
 Without VNNI, x86 multiplies u8 by s8 with `vpmaddubsw`, which adds the products of two
 neighbouring input channels in 16 bits and saturates. Since 255 × 128 fits, the result is exact
 whenever each such pair of weights sums to at most 128 in magnitude. Scaling for that costs
-about 2 dB of weight precision, where the usual remedy of 7-bit weights costs 6.
+about 3 dB of weight precision, where the usual remedy of 7-bit weights costs 6.
 """
 
 from dataclasses import dataclass

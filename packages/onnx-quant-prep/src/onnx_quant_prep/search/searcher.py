@@ -64,7 +64,7 @@ class Searcher:
         return self._measure(choice), self._held_out(choice)
 
     def predictor(self) -> Callable[[Choice], Array]:
-        """A choice's noise on all rows. Trials ran on the hardest, so scale them to measurements."""
+        """A choice's noise on all rows: the trials' on the hardest, scaled to measurements."""
         ratios = [
             10 ** (-each.searched.sqnr / 10) / np.maximum(predicted_noise(each.choice), 1e-15)
             for each in self.candidates
