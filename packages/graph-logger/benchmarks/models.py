@@ -10,6 +10,7 @@ from torch import Tensor, nn
 SIZES = {
     "tiny": (32, 2, 2, 2, 16),
     "small": (128, 4, 4, 2, 64),
+    "medium": (256, 4, 4, 2, 64),
     "base": (768, 12, 12, 1, 128),
 }
 

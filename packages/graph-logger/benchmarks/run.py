@@ -100,7 +100,7 @@ def overhead(sizes: list[str], peers: bool) -> None:
     print(f"| {' | '.join(names)} |\n{'|---' * len(names)}|")
     for size in sizes:
         for name in ["BERT"] if size == "base" else models.ARCHITECTURES:
-            print(overhead_row(name, size, 15 if size == "base" else 41, peers), flush=True)
+            print(overhead_row(name, size, 11 if size == "base" else 25, peers), flush=True)
 
 
 def growth() -> None:
