@@ -14,10 +14,10 @@ EXACT_DB = 150.0
 _GAP_DB, _DEPTH_DB, _FLOOR_DB = 20, 40, 110
 # A value this large that quantization leaves untouched is a mask's filler, not signal.
 _FILLER = 1e4
-# The margin, in standard errors of the figure over the rows. New data varies as much again, and a
-# search keeps the luckiest of the models that it tried.
-_STANDARD_ERRORS = 3.0
-_SMALLEST_MARGIN_DB, _LARGEST_MARGIN_DB = 0.25, 10.0
+# The margin, in standard errors of the figure over the rows. New data varies as much again, a
+# sample of skewed errors usually understates their mean, and a search keeps its luckiest model.
+_STANDARD_ERRORS = 4.0
+_SMALLEST_MARGIN_DB = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +71,7 @@ class Moments:
         signals, noises, both = self._sums[2:]
         spread = np.maximum(signals / signal**2 + noises / noise**2 - 2 * both / signal / noise, 0)
         error = np.sqrt(spread * self.rows / (self.rows - 1)) if self.rows > 1 else 1.0
-        # Taken on the log scale, because a sample of skewed errors usually understates their mean.
-        margin = _STANDARD_ERRORS * error * 10 / np.log(10)
-        margin = np.clip(margin, _SMALLEST_MARGIN_DB, _LARGEST_MARGIN_DB)
+        margin = np.maximum(10 * np.log10(1 + _STANDARD_ERRORS * error), _SMALLEST_MARGIN_DB)
         return np.where(self._sums[1] > 0, margin, 0.0)
 
 

@@ -56,6 +56,8 @@ class Searcher:
         length = self._longest(len(self._steps), self._passes)
         if not self._confirmed(self._prefix(length)):
             length = self._longest(length - 1, self._confirmed)
+        # One unlucky measurement ends a bisection early, so look again where all of them point.
+        length = self._longest(self._expected_length(), self._confirmed, least=length)
         choice = self._prefix(length)
         if not any(trial.is_int8 for trial in choice.values()):
             choice = self._quietest_alone()
@@ -81,13 +83,23 @@ class Searcher:
     def _prefix(self, length: int) -> Choice:
         return choose(self._steps[:length])
 
-    def _longest(self, most: int, accept: Callable[[Choice], bool]) -> int:
+    def _longest(self, most: int, accept: Callable[[Choice], bool], least: int = 0) -> int:
         """Bisect, after trying the far end, where most searches stop."""
-        low, high, probe = 0, most, most
+        low, high, probe = least, most, most
         while low < high:
             low, high = (probe, high) if accept(self._prefix(probe)) else (low, probe - 1)
             probe = (low + high + 1) // 2
         return low
+
+    def _expected_length(self) -> int:
+        """How many steps should pass, going by all measurements so far."""
+        if self._target.min_sqnr is None or not self.candidates:
+            return 0
+        margin = np.median([each.searched.margin for each in self.candidates], axis=0)
+        predict, budget = self.predictor(), 10 ** (-(self._target.min_sqnr + margin) / 10)
+        return self._longest(
+            len(self._steps), lambda choice: bool((predict(choice) <= budget).all())
+        )
 
     def _measure(self, choice: Choice) -> Candidate:
         key = frozenset(choice.values())
