@@ -1,4 +1,5 @@
 import os
+import pickle
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 
 from fx_trt_converters import registry
 
-# The tests share helpers, and run a quick part of two benchmarks.
+# The tests share helpers, and run a quick part of both sweeps.
 sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "benchmarks")]
 torch.set_num_threads(1)
 hypothesis.settings.register_profile(
@@ -46,3 +47,10 @@ def _isolated():
     torch.manual_seed(0)
     yield
     registry.USER_CONVERTERS.clear()
+
+
+@pytest.fixture
+def no_unpickling(monkeypatch):
+    monkeypatch.delattr(torch, "load")
+    for name in ("Unpickler", "loads", "load"):
+        monkeypatch.delattr(pickle, name)

@@ -61,3 +61,12 @@ class Partly(nn.Module):
         hidden = self.first(x).sigmoid()
         odd = torch.igamma(self.order, hidden)
         return {"scores": self.last(odd + hidden), "hidden": (hidden, None)}
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, x):
+        return x + self.calls.add_(1)

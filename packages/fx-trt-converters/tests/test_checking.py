@@ -84,3 +84,10 @@ def test_random_operations_stay_in_pytorch_and_leave_the_generator_alone():
 )
 def test_what_counts_as_the_same(actual, expected, same):
     assert compare(torch.tensor(actual), torch.tensor(expected), 1e-4, 0).within_tolerance == same
+
+
+def test_a_model_that_pytorch_cannot_run():
+    with pytest.raises(fx_trt.InputError, match="fails on the examples in PyTorch"):
+        fx_trt.check(nn.Linear(2, 2).half(), (torch.ones(1, 2),))
+    with pytest.raises(fx_trt.TraceError, match="meta device"):
+        fx_trt.check(nn.Linear(2, 2, device="meta"), (torch.ones(1, 2, device="meta"),))

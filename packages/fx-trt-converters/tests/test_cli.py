@@ -1,5 +1,4 @@
 import json
-import pickle
 import zipfile
 
 import pytest
@@ -27,19 +26,20 @@ def good(tmp_path_factory):
     return save(path, model, torch.randn(2, 2, 6), shapes=({0: BATCH},))
 
 
+def edited(source, target, old, new):
+    with zipfile.ZipFile(source) as before, zipfile.ZipFile(target, "w") as after:
+        for name in before.namelist():
+            after.writestr(name, before.read(name).replace(old.encode(), new.encode()))
+    return target
+
+
 def run(capsys, *arguments):
     code = main([str(argument) for argument in arguments])
     return code, *capsys.readouterr()
 
 
-def test_check(good, capsys, monkeypatch):
-    for owner, name in (
-        (pickle, "Unpickler"),
-        (pickle, "loads"),
-        (pickle, "load"),
-        (torch, "load"),
-    ):
-        monkeypatch.delattr(owner, name)
+@pytest.mark.usefixtures("no_unpickling")
+def test_check(good, capsys):
     code, out, err = run(capsys, "check", good)
     assert (code, out.splitlines()[0]) == (0, "Converts: yes, 4 operations")
     assert "Checking" in err
@@ -108,12 +108,20 @@ def test_bad_input(good, capsys, tmp_path):
     ],
 )
 def test_refused_contents(good, capsys, tmp_path, old, new, message):
-    with zipfile.ZipFile(good) as source, zipfile.ZipFile(tmp_path / "edited.pt2", "w") as target:
-        for name in source.namelist():
-            target.writestr(name, source.read(name).replace(old.encode(), new.encode()))
-    code, _, err = run(capsys, "check", tmp_path / "edited.pt2")
+    code, _, err = run(capsys, "check", edited(good, tmp_path / "edited.pt2", old, new))
     assert code == 2
     assert message in err
+
+
+def test_conditions_in_a_file_are_parsed_and_never_run(capsys, tmp_path):
+    # A write to the input makes PyTorch trace the program again, which could run its guards.
+    path = save(tmp_path / "m.pt2", nn.ReLU(inplace=True), torch.ones(2))
+    assert run(capsys, "check", path)[0] == 0
+    path = edited(path, tmp_path / "e.pt2", '"guards_code": []', '"guards_code": ["print(6 * 7)"]')
+    code, out, err = run(capsys, "check", path)
+    assert (code, out) == (2, "")
+    assert "holds only if `print(6 * 7)`" in err
+    assert "42" not in err
 
 
 def test_examples_come_back_exactly(tmp_path):

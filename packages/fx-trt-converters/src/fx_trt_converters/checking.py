@@ -96,7 +96,10 @@ def _run_model(model: Any, program: Program) -> list[Any]:
     if isinstance(model, ExportedProgram):
         values = _run_graph(program)
         return [values[node] for node in program.outputs]
-    results = model(*pytree.tree_map_only(torch.Tensor, torch.clone, program.examples))
+    try:
+        results = model(*pytree.tree_map_only(torch.Tensor, torch.clone, program.examples))
+    except (RuntimeError, IndexError) as error:
+        raise InputError(f"The model itself fails on the examples in PyTorch: {error}") from error
     pairs = zip(program.signature.outputs, pytree.tree_leaves(results), strict=True)
     return [leaf for output, leaf in pairs if output.name]
 

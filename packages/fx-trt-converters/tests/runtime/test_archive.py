@@ -1,6 +1,5 @@
 import collections
 import json
-import pickle
 import zipfile
 from pathlib import Path
 
@@ -29,15 +28,9 @@ def edited(source, target, change):
     return target
 
 
-def test_round_trip_without_unpickling(saved, monkeypatch, tmp_path):
+@pytest.mark.usefixtures("no_unpickling")
+def test_round_trip_without_unpickling(saved, tmp_path):
     model, path = saved
-    for owner, name in (
-        (pickle, "Unpickler"),
-        (pickle, "loads"),
-        (pickle, "load"),
-        (torch, "load"),
-    ):
-        monkeypatch.delattr(owner, name)
     module, x = fx_trt.load(path, runtime="reference"), torch.randn(5, 4)
     torch.testing.assert_close(module(x), model(x))
     assert module.unsupported[0].op == "aten.igamma.default"
@@ -109,3 +102,9 @@ def test_version_1_keeps_the_settings_of_its_layers():
     result = module(torch.tensor(case["input"]), 2)
     torch.testing.assert_close(result.features, torch.tensor(case["features"]))
     assert (result.best.tolist(), result.count) == (case["best"], 3)
+
+
+def test_an_exported_program_is_told_apart(tmp_path):
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), tmp_path / "m.pt2")
+    with pytest.raises(fx_trt.FormatError, match="It is an exported program"):
+        fx_trt.load(tmp_path / "m.pt2", runtime="reference")

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import BATCH, Fn, Partly
+from support import BATCH, Counter, Fn, Partly
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -125,14 +125,6 @@ class TestBackend:
         assert "stays in PyTorch" in caplog.text
 
     def test_a_write_to_the_models_state_is_refused(self):
-        class Counter(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.register_buffer("calls", torch.zeros(1))
-
-            def forward(self, x):
-                return x + self.calls.add_(1)
-
         model = Counter()
         with pytest.raises(fx_trt.TraceError):
             torch.compile(model, backend="fx_trt", options={"runtime": "reference"})(torch.ones(1))

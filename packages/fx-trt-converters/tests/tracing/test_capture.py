@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import BATCH, Fn, assert_converts
+from support import BATCH, Counter, Fn, assert_converts
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
@@ -37,14 +37,6 @@ def test_control_flow_on_data(capsys):
 
 
 def test_state_that_changes():
-    class Counter(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("calls", torch.zeros(1))
-
-        def forward(self, x):
-            return x + self.calls.add_(1)
-
     model = Counter()
     with pytest.raises(fx_trt.TraceError, match="changes 'calls'"):
         fx_trt.check(model, (torch.ones(1),))

@@ -71,6 +71,8 @@ def load(path: str | os.PathLike[str], *, runtime: Runtime = "cuda") -> Compiled
 
 
 def _read(archive: zipfile.ZipFile, runtime: Runtime) -> CompiledModule:
+    if any(name.endswith("/models/model.json") for name in archive.namelist()):
+        raise FormatError("It is an exported program. Pass that to `compile`, or to `fx-trt`.")
     if archive.getinfo("manifest.json").file_size > MAX_MANIFEST_BYTES:
         raise FormatError(f"Its manifest is larger than {MAX_MANIFEST_BYTES} bytes.")
     manifest = json.loads(archive.read("manifest.json"))

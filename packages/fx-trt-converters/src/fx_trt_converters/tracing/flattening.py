@@ -66,6 +66,8 @@ class Flattened:
         self.graph.output(self.outputs)
 
     def _constant(self, name: str, value: Any) -> Node:
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            raise TraceError(f"'{name}' is on the meta device and has no data. Load the weights.")
         node = self.graph.create_node("get_attr", name, name=name)
         self.constants[node] = value.detach() if isinstance(value, torch.Tensor) else value
         return node
