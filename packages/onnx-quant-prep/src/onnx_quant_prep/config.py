@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_quant_prep.errors import InputError, suggestion
-from onnx_quant_prep.files import PathLike, read_document
+from onnx_quant_prep.files import PathLike, check_version, read_document
 from onnx_quant_prep.passes import BUILT_IN
 from onnx_quant_prep.passes.base import PreprocessorPass
 
@@ -24,11 +24,7 @@ def passes_from_config(config: Mapping[str, Any] | PathLike) -> list[Preprocesso
     if not isinstance(document, Mapping):
         raise InputError(f"{label} must be a table with a list called 'passes'.")
     settings = _keys(document, ["version", "passes"], label)
-    if settings.get("version", VERSION) != VERSION:
-        raise InputError(
-            f"{label} has version {settings['version']!r}, and this release reads {VERSION}. "
-            "Upgrade onnx-quant-prep."
-        )
+    check_version(settings.get("version", VERSION), VERSION, label)
     if not isinstance(entries := settings.get("passes"), list | tuple):
         raise InputError(f"{label} needs a list called 'passes'.")
     return [_build(entry, f"passes[{number}] of {label}") for number, entry in enumerate(entries)]

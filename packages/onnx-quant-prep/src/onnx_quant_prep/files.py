@@ -34,6 +34,19 @@ def read_document(path: Path, *, toml: bool = False) -> Any:
         raise InputError(f"{path} is not valid {language}: {first_line(error)}.") from error
 
 
+def check_version(found: object, known: int, label: object) -> None:
+    text = str(found).strip()
+    if text != str(known):
+        remedy = (
+            "Upgrade onnx-quant-prep"
+            if text.isdecimal() and text.strip("0")
+            else f"Set it to {known}"
+        )
+        raise InputError(
+            f"{label} has version {found!r}, and this release reads {known}. {remedy}."
+        )
+
+
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:

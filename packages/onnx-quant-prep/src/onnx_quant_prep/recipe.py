@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from onnx_quant_prep.errors import InputError, first_line, suggestion
-from onnx_quant_prep.files import read_document
+from onnx_quant_prep.files import check_version, read_document
 from onnx_quant_prep.graph.index import Array
 from onnx_quant_prep.graph.model import Model
 from onnx_quant_prep.graph.walk import all_tensors
@@ -68,11 +68,7 @@ def read_recipe(path: Path) -> Recipe:
     document = read_document(path)
     if not isinstance(document, dict) or document.get("kind") != KIND:
         raise InputError(f"{path} is not a recipe. `quantize --save-recipe` writes one.")
-    if document.get("version") != VERSION:
-        raise InputError(
-            f"{path} has version {document.get('version')!r}, and this release reads {VERSION}. "
-            "Upgrade onnx-quant-prep."
-        )
+    check_version(document.get("version"), VERSION, path)
     where = "at its top"
     try:
         _check_keys(document, _KEYS)
