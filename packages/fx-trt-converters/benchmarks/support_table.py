@@ -24,6 +24,9 @@ The samples have fixed sizes, and every tensor is an input. To learn about your 
 types and dynamic sizes, run `check`. `fx-trt ops` lists the ATen operators with a converter of
 their own; the others here convert through PyTorch's decompositions.
 """
+_PARTLY = """\
+An empty result needs no layer, so such samples convert for any operator. Where the cause is a
+missing converter, random numbers or a shape from data, they may be the only ones that do."""
 _LISTS = {
     "full": ("Converts", f"Every sample converts, and matches PyTorch within {ATOL}."),
     "constant": ("Becomes a constant", "These take no tensor, so PyTorch computes them once."),
@@ -70,7 +73,7 @@ def render(entries: Sequence[Entry]) -> str:
         total = sum(entry.outcomes.values())
         share = f"{total - entry.outcomes['refused']} of {total}"
         rows.append(f"| `{entry.name}` | {share} | {cause_of(entry)} |")
-    parts += [f"## Converts with some arguments ({len(by_status['partial'])})", "\n".join(rows)]
+    parts += [f"## Some samples convert ({len(by_status['partial'])})", _PARTLY, "\n".join(rows)]
 
     parts += [f"## Refused ({len(by_status['refused'])})"]
     for cause in _CAUSES.values():

@@ -20,14 +20,14 @@ def test_every_other_entry_that_the_table_lists_still_matches(part):
     names = CONVERTING[2 * part :: 8]
     entries = list(op_sweep.sweep(names, limit=2, builds=0))
     assert len(entries) >= 300 // 8
-    assert {entry.name: entry.detail for entry in entries if entry.status != "full"} == {}
+    assert {entry.name: entry.detail for entry in entries if entry.detail} == {}
 
 
 def test_what_cannot_convert_is_refused_and_listed_with_its_cause():
-    entries = list(op_sweep.sweep(["nonzero", "fft.fft", "rand_like", "lgamma", "sin"], limit=1))
-    assert [entry.status for entry in entries] == ["refused"] * 4 + ["full"]
+    entries = list(op_sweep.sweep(["item", "uniform", "sin"], limit=1))
+    assert [entry.status for entry in entries] == ["refused", "refused", "full"]
     page = support_table.render(entries)
-    assert "depends on the data (1)\n\n`nonzero`" in page
+    assert "depends on the data (1)\n\n`item`" in page
     assert "## Converts (1)" in page
 
 
