@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx
 import onnx_cases
 import op_sweep
+import support_table
 import torch
 
 from fx_trt_converters import library
@@ -54,10 +55,9 @@ def main() -> int:
     if "ops" in parts:
         entries = op_sweep.main(options.only, None, options.builds, options.results)
         sound &= not any(entry.status in ("wrong", "crash") for entry in entries)
-        if len(entries) == len(op_sweep.entries()):
-            import support_table
-
-            TABLE.write_text(support_table.render(entries), encoding="utf-8")
+        if options.results or not options.only:
+            page = support_table.render(entries, op_sweep.entries())
+            TABLE.write_text(page, encoding="utf-8")
     return 0 if sound else 1
 
 

@@ -58,7 +58,8 @@ def _names(entries: Iterable[Entry]) -> str:
     return textwrap.fill(", ".join(f"`{name}`" for name in names), 100, break_long_words=False)
 
 
-def render(entries: Sequence[Entry]) -> str:
+def render(entries: Sequence[Entry], known: Iterable[str] = ()) -> str:
+    """Names in `known` that have no entry are listed as not swept."""
     by_status: dict[str, list[Entry]] = defaultdict(list)
     for entry in sorted(entries, key=lambda entry: entry.name.lower()):
         by_status[entry.status].append(entry)
@@ -81,4 +82,6 @@ def render(entries: Sequence[Entry]) -> str:
             parts += [f"### {cause} ({len(found)})", _names(found)]
     untried = by_status["no float32 samples"]
     parts += [f"## Not tried: no float32 samples on the CPU ({len(untried)})", _names(untried)]
+    if rest := set(known) - {entry.name for entry in entries}:
+        parts += [f"## Not swept ({len(rest)})", _names(map(Entry, rest))]
     return "\n\n".join(parts) + "\n"
