@@ -85,7 +85,10 @@ def _names(nodes: list[Node]) -> tuple[str, ...]:
 
 
 def _refs(arguments: Any) -> Any:
-    return map_arg(arguments, lambda node: Ref(node.name))
+    def refer(node: Node) -> Any:
+        return Ref(node.name)
+
+    return map_arg(arguments, refer)
 
 
 def _copied(value: Any) -> Any:

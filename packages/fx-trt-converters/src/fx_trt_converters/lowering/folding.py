@@ -32,8 +32,9 @@ def fold(net: Net, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(value.const is None and not _is_empty(value) for value in values):
         return NotImplemented
     args, kwargs = pytree.tree_map(_on_cpu, (args, kwargs))
+    function: Any = node.target
     with torch.no_grad():
-        result = node.target(*args, **kwargs)
+        result = function(*args, **kwargs)
     if schema_of(node.target) is not None and "empty" in schema_of(node.target).name:
         result = torch.zeros_like(result)  # So that no stray memory ends up in an engine.
     if isinstance(fake, torch.Tensor):

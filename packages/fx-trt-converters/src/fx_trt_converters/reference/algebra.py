@@ -41,7 +41,7 @@ def reduce(layer: Layer, x: Tensor) -> Tensor:
 
 
 @computes("CUMULATIVE", "ICumulativeLayer", "op exclusive reverse")
-def cumulative(layer: Layer, x: Tensor, given: Tensor) -> Tensor:
+def cumulative(layer: Layer, x: Tensor, given: Tensor) -> Any:
     axis = int(given)
     x = x.flip(axis) if layer["reverse"] else x
     x = layer.pick("op", {"SUM": torch.cumsum})(x, axis)
@@ -67,7 +67,7 @@ def softmax(layer: Layer, x: Tensor) -> Tensor:
 
 
 @computes("MATRIX_MULTIPLY", "IMatrixMultiplyLayer", "op0 op1")
-def matrix_multiply(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
+def matrix_multiply(layer: Layer, a: Tensor, b: Tensor) -> Any:
     forms = {"NONE": lambda x: x, "TRANSPOSE": lambda x: x.mT}
     a = layer.pick("op0", forms | {"VECTOR": lambda x: x.unsqueeze(-2)})(a)
     b = layer.pick("op1", forms | {"VECTOR": lambda x: x.unsqueeze(-1)})(b)
@@ -81,7 +81,7 @@ def einsum(layer: Layer, *operands: Tensor) -> Tensor:
 
 
 @computes("NORMALIZATION", "INormalizationLayer", "axes epsilon num_groups")
-def normalization(layer: Layer, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+def normalization(layer: Layer, x: Tensor, scale: Tensor, shift: Tensor) -> Any:
     groups, axes, data = layer["num_groups"], axes_in(layer["axes"]), x
     if groups > 1:
         data, axes = x.reshape(x.shape[0], groups, -1), [2]

@@ -76,7 +76,7 @@ def functionalized(exported: ExportedProgram) -> ExportedProgram:
     That takes dropout and einsum for copies, and would lose a write to a view that they return.
     """
     aten, graph = torch.ops.aten, copy.deepcopy(exported.graph)
-    table = {}
+    table: dict[Any, Any] = {}
     for node, original in zip(graph.nodes, exported.graph.nodes, strict=True):
         node.name = original.name  # Copying changes names such as `input`.
         if node.target is aten.dropout.default:
@@ -86,7 +86,7 @@ def functionalized(exported: ExportedProgram) -> ExportedProgram:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code.
-            return ExportedProgram(
+            functional: ExportedProgram = ExportedProgram(
                 exported.graph_module,
                 graph,
                 exported.graph_signature,
@@ -101,6 +101,7 @@ def functionalized(exported: ExportedProgram) -> ExportedProgram:
             f"The model writes in place in a way that cannot be traced: {error}. An engine keeps "
             "no state between calls, so pass any state in and return it."
         ) from error
+    return functional
 
 
 def make_functional(graph: Graph) -> None:
