@@ -57,7 +57,7 @@ def test_a_recipe_that_misses_the_target(recipe):
 
 def test_a_recipe_edited_by_hand(recipe):
     edit(recipe, lambda r: r["nodes"].pop("first"))
-    edit(recipe, lambda r: r.update(version="1"))
+    edit(recipe, lambda r: r.update(version="1", format=" Integer "))
     assert quantize(mlp(), recipe=recipe).float_nodes == {"first": "not in the recipe"}
     edit(recipe, lambda r: r["nodes"].update(first={"mode": "static", "alpha": 0.7}))
     assert quantize(mlp(), X, recipe=recipe).quantized_nodes["first"] == "static, α=0.7"
@@ -68,6 +68,7 @@ def test_a_recipe_edited_by_hand(recipe):
     [
         (lambda r: r.update(version=2), "version 2.*Upgrade"),
         (lambda r: r.pop("version"), "version None.*Set it to 1"),
+        (lambda r: r.update(min_sqnr="N/A"), "'min_sqnr' is 'N/A', not a finite number"),
         (lambda r: r.pop("kind"), "is not a recipe"),
         (lambda r: r.pop("format"), "'format' is missing"),
         (lambda r: r.update(nodes={}), "quantizes no node"),

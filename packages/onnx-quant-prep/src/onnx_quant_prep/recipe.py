@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -78,7 +79,7 @@ def read_recipe(path: Path) -> Recipe:
             _one_of({"split_norms": False} | document, "split_norms", (False, True)),
         )
         reasons = {name: str(reason) for name, reason in document["float"].items()}
-        recipe = Recipe(backend, _number(document["min_sqnr"]), document["weights"], {}, reasons)
+        recipe = Recipe(backend, _number(document, "min_sqnr"), document["weights"], {}, reasons)
         for name, entry in document["nodes"].items():
             where = f"in node {name!r}"
             recipe.plan[name] = _read_scheme(entry)
@@ -99,7 +100,9 @@ def _write_scheme(scheme: Scheme) -> dict[str, Any]:
 
 def _read_scheme(entry: dict[str, Any]) -> Scheme:
     _check_keys(entry, _NODE_KEYS)
-    scheme = Scheme(_one_of(entry, "mode", get_args(Mode)), _number(entry.get("alpha")))
+    scheme = Scheme(
+        _one_of(entry, "mode", get_args(Mode)), _number({"alpha": None} | entry, "alpha")
+    )
     scheme.divisor, scheme.mean, scheme.output_reach = (_vector(entry, key) for key in _VECTORS)
     if scheme.alpha is not None and not 0 <= scheme.alpha <= 1:
         raise ValueError("'alpha' must lie between 0 and 1")
@@ -125,14 +128,20 @@ def _vector(entry: dict[str, Any], key: str) -> Array | None:
     return vector
 
 
-def _number(value: Any) -> float | None:
-    return None if value is None else float(value)
+def _number(entry: dict[str, Any], key: str) -> float | None:
+    if entry[key] is None:
+        return None
+    with suppress(TypeError, ValueError):
+        if math.isfinite(number := float(entry[key])):
+            return number
+    raise ValueError(f"{key!r} is {entry[key]!r}, not a finite number")
 
 
 def _one_of(entry: dict[str, Any], key: str, choices: tuple[Any, ...]) -> Any:
-    if entry[key] not in choices:
+    value = entry[key].strip().lower() if isinstance(entry[key], str) else entry[key]
+    if value not in choices:
         raise ValueError(f"{key!r} is {entry[key]!r}, not one of {json.dumps(choices)}")
-    return entry[key]
+    return value
 
 
 def _check_keys(entry: dict[str, Any], known: tuple[str, ...]) -> None:
