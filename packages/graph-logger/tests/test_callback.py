@@ -264,6 +264,30 @@ def test_a_skipped_step_leaves_nothing_and_the_next_is_recorded():
     assert only(callback.graph, name="loss")
 
 
+class SkipsTwo(Classifier):
+    def training_step(self, batch, batch_idx):
+        if batch[0].isnan().any() or batch_idx < 2:
+            return None
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+def test_steps_that_return_none_without_using_the_model_are_passed_over(monkeypatch):
+    callback = GraphLogger(strict=True)
+    assert "training_step" not in vars(fitted(SkipsTwo(), callback))
+    assert only(callback.graph, name="loss")
+    assert callback.graph.findings == ()
+
+    callback = GraphLogger()
+    with pytest.warns(GraphLoggerWarning, match="2 steps returned None without using the model"):
+        fitted(SkipsTwo(), callback, limit_train_batches=2)
+    assert (callback.graph, callback.files) == (None, {})
+
+    monkeypatch.setattr("graph_logger.callback._MAX_IDLE_STEPS", 1)
+    fitted(SkipsTwo(), callback)
+    assert callback.graph.calls == ()
+
+
 def test_the_model_and_the_callback_pickle():
     class Saving(lightning.Callback):
         def on_train_batch_start(self, trainer, model, batch, batch_idx):

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from support import trace
 from torch import nn
@@ -46,3 +47,8 @@ def test_shapes_can_be_left_out():
     small, large = capture(model, X), capture(model, torch.ones(5, 4))
     assert len(diff(small, large)) == 4
     assert diff(small, large, shapes=False) == []
+
+
+def test_paths_in_place_of_graphs(flawed):
+    with pytest.raises(TypeError, match=r"two Graphs, but got str.*Graph\.load"):
+        diff(flawed, "b.json")

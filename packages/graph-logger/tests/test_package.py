@@ -45,6 +45,25 @@ def test_without_lightning():
     assert 'pip install "graph-logger[lightning]"' in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize("order", [1, -1], ids=["lightning first", "graph_logger first"])
+def test_lightning_logs_where_it_did(package, order):
+    imports = [f"import {package} as pl", "from graph_logger import GraphLogger"][::order]
+    result = python(
+        f"import logging; {'; '.join(imports)}\n"
+        f"from {package}.demos.boring_classes import BoringModel\n"
+        "from lightning_utilities.core import rank_zero\n"
+        f"logging.getLogger('{package}').setLevel(logging.ERROR)\n"
+        "callback = GraphLogger(strict=True)\n"
+        "pl.Trainer(callbacks=callback, max_steps=1, logger=False, enable_progress_bar=False,"
+        " enable_model_summary=False).fit(BoringModel())\n"
+        "print(rank_zero.log.name, callback.graph.name)"
+    )
+    assert result.stdout == f"{package}.utilities.rank_zero BoringModel\n", result.stderr
+    assert "GPU available" not in result.stderr
+    assert "Model graph" not in result.stderr
+
+
 @pytest.mark.parametrize("module", [recording, repeats])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)

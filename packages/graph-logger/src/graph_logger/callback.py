@@ -1,7 +1,6 @@
 """`GraphLogger`: records the first real batch, and hands the graph to every logger."""
 
 import functools
-import logging
 import tempfile
 import warnings
 import weakref
@@ -11,11 +10,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from graph_logger import trackers
-from graph_logger.errors import GraphLoggerWarning
+from graph_logger.errors import GraphLoggerWarning, RecordingError
 from graph_logger.formats.wording import counted
 from graph_logger.graph import Graph
 from graph_logger.interception import NextCall
-from graph_logger.lightning_base import Callback
+from graph_logger.lightning_base import Callback, adopt_imported_bases, log_of
 from graph_logger.recorder.inventory import Inventory
 from graph_logger.recorder.state import generators_kept
 from graph_logger.recorder.watcher import Watcher
@@ -24,7 +23,7 @@ from graph_logger.trackers import folder, wandb
 from graph_logger.trackers.bundle import Bundle
 
 _WATCH_CHOICES = (None, "all", "gradients", "parameters")
-_log = logging.getLogger("lightning.pytorch.graph_logger")
+_MAX_IDLE_STEPS = 100
 
 
 class GraphLogger(Callback):
@@ -56,6 +55,7 @@ class GraphLogger(Callback):
             raise ValueError(f"watch must be one of {_WATCH_CHOICES}, but is {watch!r}.")
         if not isinstance(name, str) or not name or not set(name).isdisjoint("/\\"):
             raise ValueError(f"name must be a file name with no folder in it, but is {name!r}.")
+        adopt_imported_bases()
         self.graph: Graph | None = None
         self.files: dict[str, Path | str] = {}
         self._example_input = example_input
@@ -64,6 +64,7 @@ class GraphLogger(Callback):
         self._name = name
         self._handled: tuple[weakref.ref[Any], weakref.ref[Any]] | None = None
         self._next_step: NextCall | None = None
+        self._idle_steps = 0
         self._histograms: list[wandb.Histograms] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -100,10 +101,18 @@ class GraphLogger(Callback):
         self._clean_up()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._idle_steps = 0
         self._clean_up(raising=True)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        idle_steps, self._idle_steps = self._idle_steps, 0
         self._clean_up()
+        if idle_steps:
+            with self._guard("record the model"):
+                raise RecordingError(
+                    f"{counted(idle_steps, 'step')} returned None without using the model, "
+                    "and then the run ended. Run more batches, or pass example_input."
+                )
 
     def _before_step(self, trainer: Any, model: Any, step: str) -> None:
         if self._handled and self._handled[0]() is trainer and self._handled[1]() is model:
@@ -142,6 +151,7 @@ class GraphLogger(Callback):
     ) -> Any:
         self._next_step = None
         self._mark_handled(trainer, model)
+        idle_steps, self._idle_steps = self._idle_steps, 0
         watcher = None
         with self._guard("record the model"):
             watcher = Watcher(Inventory(model))
@@ -150,8 +160,11 @@ class GraphLogger(Callback):
         result = watcher.watch(step, args, kwargs, signature_of=step, returns_loss=trainer.training)
         with self._guard("record the model"):
             self.graph = watcher.graph()
-        # Now, so that the graph is there if DDP's unused-parameter error ends the run.
-        if self.graph is not None:
+        if self.graph is None:
+            return result
+        if result is None and _is_idle(self.graph) and idle_steps < _MAX_IDLE_STEPS:
+            self.graph, self._handled, self._idle_steps = None, None, idle_steps + 1
+        else:  # Now, so that the graph is there if DDP's unused-parameter error ends the run.
             self._publish(trainer, self.graph)
         return result
 
@@ -176,7 +189,7 @@ class GraphLogger(Callback):
                         trackers.ADAPTERS[tracker](logger, bundle)
         if self.files:
             findings = f" ({counted(len(graph.findings), 'finding')})" if graph.findings else ""
-            _log.info("Model graph%s: %s", findings, self.files["html"])
+            log_of(trainer).info("Model graph%s: %s", findings, self.files["html"])
 
     def _step_histograms(self) -> None:
         stepped = False
@@ -213,3 +226,9 @@ class GraphLogger(Callback):
                 GraphLoggerWarning,
                 stacklevel=3,
             )
+
+
+def _is_idle(graph: Graph) -> bool:
+    """Whether a step left the model's parameters and modules alone, as one that skips its batch."""
+    used = graph.calls or any(node.parameters or node.kind == "buffer" for node in graph.nodes)
+    return bool(graph.parameters) and not used

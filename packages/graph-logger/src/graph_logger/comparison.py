@@ -41,6 +41,12 @@ def diff(before: Graph, after: Graph, *, shapes: bool = True) -> list[Change]:
     Source lines do not count. With `shapes=False` the nodes' shapes and arguments do not either,
     which compares passes over batches of different sizes.
     """
+    for graph in (before, after):
+        if not isinstance(graph, Graph):
+            raise TypeError(
+                f"diff() takes two Graphs, but got {type(graph).__name__}. "
+                "Get one from Graph.load(path), capture(model, ...) or recording.graph."
+            )
     pairs = _pair_nodes(before, after)
     return [
         *_compare(_declarations(before), _declarations(after)),

@@ -1,22 +1,53 @@
-"""The `Callback` base class, from whichever of Lightning's two distributions are installed."""
+"""The `Callback` base class, from whichever of Lightning's two distributions the program uses.
 
+Both log through one shared setting, which the last to be imported takes over. So this module
+imports one only if the program has imported neither, and never the second.
+"""
+
+import logging
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def _imported_bases() -> tuple[type, ...]:
+    bases = (getattr(sys.modules.get(package), "Callback", None) for package in _PACKAGES)
+    return tuple(dict.fromkeys(filter(None, bases)))
+
+
+def _first_installed_base() -> type:
+    failures = []
+    for package in _PACKAGES:
+        try:
+            base: type = import_module(package).Callback
+        except Exception as error:  # A broken copy of one must not rule out the other.
+            failures.append(error)
+        else:
+            return base
+    raise ImportError(
+        'GraphLogger needs Lightning: run `pip install "graph-logger[lightning]"`. '
+        "`capture` and `record` work without it."
+    ) from failures[0]
+
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as Callback
 else:
-    _bases, _failures = [], []
-    for _package in ("lightning.pytorch", "pytorch_lightning"):
-        try:
-            _bases.append(import_module(_package).Callback)
-        except Exception as _error:  # A broken copy of one must not rule out the other.
-            _failures.append(_error)
-    if not _bases:
-        raise ImportError(
-            'GraphLogger needs Lightning: run `pip install "graph-logger[lightning]"`. '
-            "`capture` and `record` work without it."
-        ) from _failures[0]
 
-    class Callback(*_bases):
+    class Callback(*(_imported_bases() or [_first_installed_base()])):
         """A callback that the Trainers of `lightning` and `pytorch_lightning` both accept."""
+
+
+def adopt_imported_bases() -> None:
+    """Make `Callback` also derive from that of a distribution that was imported after it."""
+    added = [base for base in _imported_bases() if not issubclass(Callback, base)]
+    if added:
+        Callback.__bases__ = (*Callback.__bases__, *added)
+
+
+def log_of(trainer: object) -> logging.Logger:
+    """A logger below that of the trainer's distribution, so that one level quiets both."""
+    legacy = any(base.__module__.startswith(f"{_PACKAGES[1]}.") for base in type(trainer).__mro__)
+    return logging.getLogger(f"{_PACKAGES[legacy]}.graph_logger")

@@ -151,3 +151,24 @@ def test_random_programs_agree_with_autograd(program):
     reached = upstream(graph, only(graph, kind="output"))
     for name, tensor in inputs.items():
         assert tensor.grad is None or only(graph, name=name).id in reached
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_normalization_is_no_detached_path(wrap):
+    assert capture(wrap(nn.Linear(4, 4)), torch.ones(2, 4)).findings == ()
+
+
+@pytest.mark.parametrize("leak", [False, True])
+def test_a_moving_average_is_no_detached_path(leak):
+    class Distilling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.student, self.teacher = nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
+
+        def forward(self, x):
+            weight = self.student.weight.detach()
+            self.teacher.weight.data.lerp_(weight, 0.1)
+            return self.student(x @ weight if leak else x) - self.teacher(x)
+
+    findings = capture(Distilling(), torch.ones(2, 4)).findings
+    assert [finding.message for finding in findings] == ["gradients stop at detach"] * leak

@@ -60,6 +60,15 @@ class _Reach:
                 feeds[edge.source] = True
         return feeds
 
+    @cached_property
+    def direct(self) -> list[bool]:
+        """Which nodes reach the result other than through a write to a parameter or buffer."""
+        reaches = [node.kind == "output" and self.value[node.id] for node in self._nodes]
+        for edge in reversed(self._edges):
+            if reaches[edge.target] and edge.kind != "shape":
+                reaches[edge.source] = not self._steps[edge.source].updates_state
+        return reaches
+
     def carries_gradient(self, edge: Edge) -> bool:
         """Whether a gradient that comes down this edge goes on through its source."""
         source = self._nodes[edge.source]
@@ -116,7 +125,7 @@ def _detached_paths(graph: Graph, reach: _Reach) -> Iterator[Finding]:
         if (
             node.detached
             and learns[node.id]
-            and reach.value[node.id]
+            and reach.direct[node.id]
             and (explicit or not follows_cut[node.id])
         ):
             cause = f"gradients stop at {node.op}" + ("" if explicit else ", run without gradients")

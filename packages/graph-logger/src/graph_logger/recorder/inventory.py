@@ -5,6 +5,7 @@ from typing import Any
 from weakref import ref
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from graph_logger.recorder import internals
 from graph_logger.recorder.containers import tensors_in
@@ -30,6 +31,7 @@ class Inventory:
         self.own_parameters: dict[str, tuple[str, ...]] = {}
         self.buffers: dict[int, tuple[str, Tensor]] = {}
         self._attributes: dict[int, tuple[str, ref[Tensor]]] | None = None
+        self._storages: dict[int | None, Tensor] | None = None
         self._scan(internals.members)
         self.types: set[type] = set(map(type, self.modules.values()))
 
@@ -72,6 +74,15 @@ class Inventory:
         """The tensor's name if it is a parameter of the model."""
         name = self.parameter_names.get(id(tensor))
         return name if name is not None and self.parameters[name] is tensor else None
+
+    def is_state(self, tensor: Tensor) -> bool:
+        """Whether the tensor's memory is that of a parameter or buffer."""
+        if self._storages is None:
+            held = [*self.parameters.values(), *(buffer for _, buffer in self.buffers.values())]
+            self._storages = {internals.storage_id(t): t for t in held if not is_lazy(t)}
+        storage = internals.storage_id(tensor)
+        owner = None if storage is None else self._storages.get(storage)
+        return owner is not None and internals.storage_id(owner) == storage
 
     def current_buffers(self) -> Iterator[tuple[str, Tensor]]:
         """The buffers that the modules hold now, which the pass may have replaced."""

@@ -31,6 +31,8 @@ class Step:
     chore = False
     # Inside a custom autograd function, whose own `backward` decides where gradients go.
     shielded = False
+    # It writes to a parameter or buffer, as a moving average does.
+    updates_state = False
     # An output that gradients start from.
     is_loss = False
     # An `nn.Parameter` that is not among the model's parameters.

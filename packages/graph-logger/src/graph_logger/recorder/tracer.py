@@ -180,6 +180,7 @@ class Tracer:
         before = [self.flow.known(tensor) for tensor in written]
         made = [t for t in _tensors(result) if not any(t is target for target in written)]
         self.add(step, written + made)
+        step.updates_state = not op.keeps_values and any(map(self.inventory.is_state, written))
         for output, (tensor, old) in enumerate(zip(written, before, strict=True)):
             if not op.keeps_values:
                 self.flow.writes.add(tensor, index, output)

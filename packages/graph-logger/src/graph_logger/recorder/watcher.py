@@ -22,6 +22,7 @@ from graph_logger.recorder.build import build_graph
 from graph_logger.recorder.containers import named_arguments, tensors_in
 from graph_logger.recorder.internals import CALLER_DEPTH, next_sequence_number
 from graph_logger.recorder.inventory import Inventory
+from graph_logger.recorder.relay import Relays
 from graph_logger.recorder.sites import CHORE, IGNORED, Site
 from graph_logger.recorder.tracer import Tracer
 
@@ -45,6 +46,7 @@ class Watcher(TorchFunctionMode):
         self._tracer = Tracer(inventory)
         self._stack = self._tracer.stack
         self._before_write = before_write
+        self._relays = Relays()
         self._thread = get_ident()
         self._cleanup = ExitStack()
         self._error: Exception | None = None
@@ -106,6 +108,7 @@ class Watcher(TorchFunctionMode):
         """Remove the mode and every hook."""
         self._cleanup.close()
         self._stack.restart(None)
+        self._relays.clear()
         self._safely(self._tracer.add_updates)
         self._tracer.flow.values.clear()
 
@@ -129,7 +132,7 @@ class Watcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         # This runs for every op, so the plain case takes as few Python calls as it can.
-        step = written = None
+        step = written = relay = None
         try:
             op = _described.get(func) or _describe(func)
             if not (op.query or (self._may_compile and torch.compiler.is_compiling())):
@@ -138,10 +141,11 @@ class Watcher(TorchFunctionMode):
                     if written and self._before_write is not None:
                         self._before_write(written)
                 site, role = self._stack.locate(sys._getframe(1))
+                site = site or _line(sys._getframe(1))
+                relay = self._relays[site]
                 if op.backward:
                     self._add_losses(args[0])
                 elif not (role == IGNORED or self._error or (self._stepping and self._is_update())):
-                    site = site or _line(sys._getframe(1))
                     step = self._tracer.begin(op, args, kwargs, site, role == CHORE)
                     first = next_sequence_number()
         except Exception as error:
@@ -149,7 +153,7 @@ class Watcher(TorchFunctionMode):
 
         self._in_op = True
         try:
-            result = func(*args, **kwargs) if kwargs else func(*args)
+            result = relay(func, args, kwargs) if relay else func(*args, **(kwargs or {}))
         finally:
             self._in_op = False
 
