@@ -172,6 +172,43 @@ def test_overflow_that_the_loss_scale_caused_is_no_reason_to_stop():
 
 
 @one_backend
+def test_a_nan_outside_training_is_named_once_per_run_and_stops_nothing(capsys):
+    x = X.copy()
+    x[15, 0] = np.nan
+    model = classifier()
+    with tap(model) as queue:
+        callback = OutfeedCallback(queue, stop_on_nan=True, verbose=False)
+        history = fit(model, epochs=2, validation_data=(x, Y), callbacks=[callback])
+        model.predict(x, verbose=0, callbacks=[callback])
+    assert (history.epoch, callback.non_finite) == ([0, 1], None)
+    assert [line.split(" is ")[0] for line in capsys.readouterr().out.splitlines()] == [
+        "outfeed: evaluate step 1, forward pass: 'doubled'",
+        "outfeed: predict step 0, forward pass: 'doubled'",
+    ]
+
+
+@one_backend
+def test_a_stop_admits_the_steps_it_did_not_see(capsys):
+    x = X.copy()
+    x[15, 0] = np.nan
+    model = classifier()
+    with tap(model, every=2) as queue:
+        fit(model, x, callbacks=[OutfeedCallback(queue, stop_on_nan=True, verbose=False)])
+    assert "With every=2, it may have begun in an earlier step" in capsys.readouterr().out
+
+
+def test_callbacks_may_share_a_queue_in_turn_but_not_in_one_run():
+    model = classifier()
+    with tap(model) as queue:
+        callbacks = [OutfeedCallback(queue, name, verbose=False) for name in "ab"]
+        with pytest.raises(OutfeedError, match="'a' and 'b' have the same queue"):
+            fit(model, callbacks=callbacks)
+        for callback in reversed(callbacks):
+            fit(model, callbacks=[callback])
+            assert callback.history["train"]["hidden"][0].size == len(X) * 4
+
+
+@one_backend
 def test_misuse():
     model = classifier()
     with tap(model) as queue:
@@ -180,8 +217,12 @@ def test_misuse():
         fit(model, callbacks=[OutfeedCallback(queue)])
     with pytest.raises(TypeError, match="`sinks` must be sinks"):
         OutfeedCallback(queue, sinks="logs")
-    with pytest.raises(TypeError, match="`outfeed_queue` must be"):
+    with pytest.raises(TypeError, match=r"`outfeed_queue` must be.*Write `with tap"):
         OutfeedCallback(tap(model))
+    with pytest.raises(TypeError, match="Sinks go by keyword"):
+        OutfeedCallback(queue, [Diary()])
+    with tap(model, phases="evaluate") as queue, pytest.raises(OutfeedError, match="Add 'train'"):
+        fit(model, callbacks=[OutfeedCallback(queue, stop_on_nan=True)])
 
     model = classifier(steps_per_execution=3)
     with (

@@ -1,5 +1,8 @@
 """`<name>_grad` is the loss's gradient at the output, in the cases where that is hard."""
 
+import collections
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -116,6 +119,61 @@ def test_masks_pass_through_layers_and_taps():
     (recorded,) = queue.dequeue()["tokens"]
     assert recorded.dtype == "int32"
     assert (recorded == tokens).all()
+
+
+class Outputs(dict):
+    """A container that `keras.tree` does not open."""
+
+
+Pair = collections.namedtuple("Pair", "b a")
+CONTAINERS = {
+    "tuple": (lambda x: (x, x), 0, 1),
+    "list": (lambda x: [x, None, x], 0, 2),
+    "named tuple": (lambda x: Pair(x, x), 0, 1),
+    "dict": (lambda x: {"b": x, "a": x}, "b", "a"),
+    "dict subclass": (lambda x: Outputs(b=x, a=x), "b", "a"),
+    "read-only mapping": (lambda x: types.MappingProxyType({"b": x, "a": x}), "b", "a"),
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_each_output_has_its_own_gradient_in_any_container(container):
+    pack, first, second = CONTAINERS[container]
+
+    class Twice(keras.Layer):
+        def call(self, x):
+            return pack(x)
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.twice = layers.Dense(1), Twice(name="twice")
+
+        def call(self, x):
+            both = self.twice(self.dense(x))
+            assert type(both) is type(pack(x))
+            return 2 * both[first] + 3 * both[second]
+
+    model = Net()
+    model(X)
+    model.compile("sgd", lambda _, output: output)
+    with tap(model, "twice", gradients=True) as queue:
+        model.train_on_batch(X, Y)
+    (record,) = queue
+    close(record[f"twice/{first}_grad"], np.full((len(X), 1), 2 / len(X)))
+    close(record[f"twice/{second}_grad"], np.full((len(X), 1), 3 / len(X)))
+
+
+def test_the_unused_state_of_a_gru_has_no_gradient():
+    inputs = keras.Input((5, 1))
+    output, _ = layers.GRU(2, return_state=True, name="gru")(inputs)
+    model = keras.Model(inputs, output)
+    model.compile("sgd", lambda _, output: output)
+    with tap(model, gradients=True) as queue:
+        model.train_on_batch(X[..., None], Y)
+    (record,) = queue
+    close(record["gru/0_grad"], np.full((len(X), 2), 0.5 / len(X)))
+    assert not record["gru/1_grad"].any()
 
 
 def test_a_model_without_trainable_weights_is_refused():

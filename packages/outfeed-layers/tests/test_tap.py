@@ -1,6 +1,7 @@
 """Which layers `tap` records, under which names, and what it leaves behind."""
 
 import gc
+import types
 import weakref
 
 import keras
@@ -132,6 +133,28 @@ def test_a_layer_that_never_runs_is_reported():
 
 
 @one_backend
+def test_an_output_that_is_no_tensor_is_reported():
+    class Boxed(keras.Layer):
+        def call(self, x):
+            return x, types.SimpleNamespace(inner=x)
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.boxed = Boxed(name="boxed")
+
+        def call(self, x):
+            return self.boxed(x)[1].inner
+
+    model = Net()
+    model(X)
+    warned = pytest.warns(OutfeedWarning, match="'boxed/1', which is of type SimpleNamespace")
+    with warned, tap(model) as queue:
+        close(model.predict(X, verbose=0), X)
+    assert list(queue.dequeue()) == ["boxed/0"]
+
+
+@one_backend
 def test_bad_arguments():
     with pytest.raises(TypeError, match="Keras model"):
         tap("model")
@@ -141,6 +164,16 @@ def test_bad_arguments():
         tap(classifier(), gradients=True, phases="predict")
     with pytest.raises(OutfeedError, match="'hidden_grad' would name both"):
         tap(classifier(layers.ReLU(name="hidden_grad")), gradients=True)
+
+
+def test_a_forgotten_with_is_named():
+    block = tap(classifier())
+    with pytest.raises(AttributeError, match=r"with tap\(model\) as queue"):
+        block.dequeue()
+    with pytest.raises(TypeError, match=r"with tap\(model\) as queue"):
+        list(block)
+    with block, pytest.raises(OutfeedError, match="Call `tap` again"), block:
+        pass
 
 
 def test_a_trained_model_is_tapped_and_left_as_it_was():
@@ -215,7 +248,8 @@ def test_a_tapped_backbone_records_while_the_outer_model_runs():
 
 def test_direct_calls_are_steps_of_their_own_phase():
     model = classifier()
-    with tap(model, gradients=True, every=2) as queue:
+    no_gradients = pytest.warns(OutfeedWarning, match="no training step")
+    with no_gradients, tap(model, gradients=True, every=2) as queue:
         for rows in (1, 2, 3):
             model(X[:rows])
         model(keras.Input((5,)))

@@ -1,5 +1,6 @@
 """The callback that drains a queue while the model runs."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -26,11 +27,12 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         outfeed_queue: The queue to drain.
         name: The title of the tables.
         sinks: Where every record goes, such as `TensorBoardSink` and `NpzSink`.
-        stop_on_nan: Stop training at the first recorded NaN or inf, and say where it is.
+        stop_on_nan: Stop training at the first NaN or inf recorded in a training step, and say
+            where it is. One in validation, `evaluate` or `predict` is only reported.
         verbose: Whether to print the tables.
 
     Attributes:
-        history: The numbers of every table so far, as `history[phase][name][epoch]`.
+        history: The numbers of every table so far, as a list `history[phase][name]`.
         non_finite: Where `stop_on_nan` stopped the latest `fit`, or None.
     """
 
@@ -45,6 +47,10 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         check_queue("outfeed_queue", outfeed_queue)
+        if not isinstance(name, str):
+            raise TypeError(
+                f"`name` must be a string, not {name!r}. Sinks go by keyword, as `sinks=[...]`."
+            )
         self.name = name
         self.history: dict[Phase, dict[str, list[Statistics]]] = {}
         self.non_finite: NonFinite | None = None
@@ -56,6 +62,7 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._counts: Counter[Phase] = Counter()
         self._newest: dict[Phase, Record] = {}
         self._fitting = False
+        self._reported = False  # Whether this run has named a NaN outside training.
         if stop_on_nan:
             # Having this hook at all makes Keras wait for the device after every step.
             self.on_train_batch_end = lambda batch, logs=None: self._drain(wait=True)
@@ -71,6 +78,11 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._fitting = False
 
     def on_train_begin(self, logs: Any = None) -> None:
+        if self._stop_on_nan and "train" not in self._channel.options.phases:
+            raise OutfeedError(
+                "`stop_on_nan` watches training steps, and the queue keeps only the phases "
+                f"{list(self._channel.options.phases)}. Add 'train' to `phases`."
+            )
         newest_only = self._channel.options.outfeed_mode is OutfeedMode.LAST
         if self._stop_on_nan and newest_only and self.model.steps_per_execution > 1:
             raise OutfeedError(
@@ -115,13 +127,23 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _begin(self) -> None:
         """Records from before this run go to the sinks, but not into its tables."""
+        other = self._channel.reader() if self._channel.reader else None
+        # Keras gives all the callbacks of one run the same `params`.
+        if other is not None and other is not self and self.params and other.params is self.params:
+            raise OutfeedError(
+                f"The OutfeedCallbacks {other.name!r} and {self.name!r} have the same queue, so "
+                "each would miss the records that the other takes. Use one callback with all the "
+                "sinks, or give each a queue of its own."
+            )
+        self._channel.reader = weakref.ref(self)
+        self._reported = False
         while (record := self._channel.buffer.take()) is not None:
             self._write(record)
         self._totals, self._counts, self._newest = {}, Counter(), {}
 
     def _drain(self, *, wait: bool) -> None:
         while (record := self._channel.buffer.take(wait=wait)) is not None:
-            if self._stop_on_nan and record.phase == "train" and self.non_finite is None:
+            if self._stop_on_nan and not (record.phase == "train" and self.non_finite):
                 self._check(record)
             if self._channel.options.outfeed_mode is OutfeedMode.LAST:
                 self._newest[record.phase] = record
@@ -129,10 +151,18 @@ class OutfeedCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 self._use(record)
 
     def _check(self, record: Record) -> None:
-        self.non_finite = first_non_finite(record)
-        if self.non_finite is not None:
+        if (found := first_non_finite(record)) is None:
+            return
+        every = self._channel.options.every
+        doubt = f" With every={every}, it may have begun in an earlier step and another layer."
+        where = f"{found}.{doubt if every > 1 else ''}"
+        if record.phase == "train":
+            self.non_finite = found
             self.model.stop_training = True
-            self._print(f"{self.name}: training stopped at {self.non_finite}.")
+            self._print(f"{self.name}: training stopped at {where}")
+        elif not self._reported and not (self._fitting and self.non_finite):
+            self._reported = True
+            self._print(f"{self.name}: {record.phase} {where}")
 
     def _use(self, record: Record) -> None:
         self._counts[record.phase] += 1

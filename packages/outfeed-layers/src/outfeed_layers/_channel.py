@@ -1,6 +1,7 @@
 """The state that a queue shares with whatever feeds it."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ class Channel:
         self.has_optimizer = False
         self.closed = False  # The `with tap(...)` block has ended.
         self.missed: str | None = None  # Why a value offered since the last record was lost.
+        self.reader: weakref.ref[Any] | None = None  # The callback that last began a run.
         self._offered: dict[str, None] = {}
         self._warned: set[str] = set()
 

@@ -1,6 +1,7 @@
 """How values are named in a record."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+import copy
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 _MOST_LISTED = 200
@@ -8,17 +9,28 @@ _MOST_LISTED = 200
 
 def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Name the tensors in a nest: `name` alone, or `name/0` and `name/key` inside one."""
-    items: Iterable[tuple[Any, Any]]
-    if isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, list | tuple) and not _only_numbers(value):
-        items = enumerate(value)
-    else:
+    if (parts := _parts(value)) is None:
         if value is not None:
             yield name, value
         return
-    for part, inner in items:
+    for part, inner in parts.items():
         yield from named_leaves(f"{name}/{part}" if name else str(part), inner)
+
+
+def with_leaves(value: Any, leaves: Iterator[Any]) -> Any:
+    """A nest of the same types with other leaves, given in the order of `named_leaves`."""
+    if (parts := _parts(value)) is None:
+        return None if value is None else next(leaves)
+    new = {part: with_leaves(inner, leaves) for part, inner in parts.items()}
+    if all(new[part] is inner for part, inner in parts.items()):
+        return value
+    if isinstance(value, MutableMapping | list):
+        value = copy.copy(value)
+        for part, inner in new.items():
+            value[part] = inner
+        return value
+    rebuild = getattr(value, "_make", type(value))  # A named tuple has `_make`.
+    return rebuild(new if isinstance(value, Mapping) else tuple(new.values()))
 
 
 def unused(name: str, taken: Container[str]) -> str:
@@ -35,6 +47,15 @@ def listing(names: Iterable[str]) -> str:
     quoted = [repr(name) for name in names]
     rest = len(quoted) - _MOST_LISTED
     return (", ".join(quoted[:_MOST_LISTED]) or "none") + (f" and {rest} more" if rest > 0 else "")
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    """What a nest holds, by key or position. None for a leaf."""
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, list | tuple) and not _only_numbers(value):
+        return dict(enumerate(value))
+    return None
 
 
 def _only_numbers(value: Any) -> bool:

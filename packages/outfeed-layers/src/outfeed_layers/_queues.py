@@ -1,6 +1,7 @@
 """The queues that users hold."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from outfeed_layers import _feed, _wiring
@@ -14,6 +15,8 @@ from outfeed_layers._options import (
     check_options,
 )
 from outfeed_layers._record import Record
+
+NEEDS_WITH = "Write `with tap(model) as queue:`, and run the model inside that block."
 
 
 class OutfeedQueue(_wiring.Feeder):
@@ -159,4 +162,6 @@ class MaybeOutfeedQueue(OutfeedQueue):
 
 def check_queue(argument: str, queue: object, expected: type[OutfeedQueue] = OutfeedQueue) -> None:
     if not isinstance(queue, expected):
-        raise TypeError(f"`{argument}` must be of type {expected.__name__}, not {queue!r}.")
+        problem = f"`{argument}` must be of type {expected.__name__}, not {queue!r}."
+        unopened = isinstance(queue, AbstractContextManager)
+        raise TypeError(f"{problem} {NEEDS_WITH}" if unopened else problem)

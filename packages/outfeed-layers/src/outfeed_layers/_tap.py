@@ -1,8 +1,8 @@
 """Records a model's layers without changing the model."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
 
 import keras
 
@@ -11,7 +11,7 @@ from outfeed_layers._backends import tensors
 from outfeed_layers._channel import Channel
 from outfeed_layers._errors import OutfeedError, Unrecordable
 from outfeed_layers._layer_hook import hook, unhook
-from outfeed_layers._names import listing, named_leaves
+from outfeed_layers._names import listing, named_leaves, with_leaves
 from outfeed_layers._options import (
     DEFAULT_MAX_BYTES,
     OutfeedMode,
@@ -20,7 +20,7 @@ from outfeed_layers._options import (
     check_filters,
     check_flag,
 )
-from outfeed_layers._queues import OutfeedQueue
+from outfeed_layers._queues import NEEDS_WITH, OutfeedQueue
 from outfeed_layers._recorder import Recorder
 from outfeed_layers._selection import Site, select
 
@@ -69,16 +69,41 @@ def tap(
     )
     if check_flag("gradients", gradients) and "train" not in queue._channel.options.phases:
         raise OutfeedError("Only training computes gradients. Add 'train' to `phases`.")
-    return _attached(_Tap(model, queue._channel, check_filters(filters), gradients), queue)
+    return _Block(_Tap(model, queue._channel, check_filters(filters), gradients), queue)
 
 
-@contextmanager
-def _attached(tap: "_Tap", queue: OutfeedQueue) -> Iterator[OutfeedQueue]:
-    try:
-        tap.attach()
-        yield queue
-    finally:
-        tap.detach()
+class _Block(AbstractContextManager[OutfeedQueue]):
+    """What `tap` returns. Mistaken for the queue, it says how to get that."""
+
+    def __init__(self, tap: "_Tap", queue: OutfeedQueue) -> None:
+        self._tap = tap
+        self._queue = queue
+        self._entered = False
+
+    def __enter__(self) -> OutfeedQueue:
+        if self._entered:
+            raise OutfeedError("A `tap` serves one `with` block. Call `tap` again for another.")
+        self._entered = True
+        try:
+            self._tap.attach()
+        except BaseException:
+            self._tap.detach()
+            raise
+        return self._queue
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._tap.detach()
+        if error_type is None:
+            self._tap.warn_of_missing_gradients()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"The result of `tap` has no {name!r}. {NEEDS_WITH}")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"The result of `tap` holds no records. {NEEDS_WITH}")
+
+    def __repr__(self) -> str:
+        return "<the result of `tap`>"
 
 
 class _Tap:
@@ -125,15 +150,24 @@ class _Tap:
             return outputs
         self._ran.add(id(layer))
         recorder.sent.add(self.channel)
-        probes: dict[int, Any] = {}
-        for name, tensor in named_leaves(site.key, outputs):
-            if keras.ops.is_tensor(tensor):
-                probes[id(tensor)] = self._record(name, probes.get(id(tensor), tensor), recorder)
-        if not self._gradients:
-            return outputs
-        return keras.tree.map_structure(lambda leaf: probes.get(id(leaf), leaf), outputs)
+        # A tensor that is returned twice, like a GRU's output and state, has two gradients.
+        leaves = [self._record(*named, recorder) for named in named_leaves(site.key, outputs)]
+        return with_leaves(outputs, iter(leaves)) if self._gradients else outputs
+
+    def warn_of_missing_gradients(self) -> None:
+        if self._gradients and self.channel.received and not self.channel.steps["train"]:
+            self.channel.warn_once(
+                "`tap` recorded no gradients, because no training step ran. They come from `fit` "
+                "and `train_on_batch`, not from `evaluate`, `predict` or a loop around `model(x)`."
+            )
 
     def _record(self, name: str, tensor: Any, recorder: Recorder) -> Any:
+        if not keras.ops.is_tensor(tensor):
+            self.channel.warn_once(
+                f"`tap` leaves out {name!r}, which is of type {type(tensor).__name__}. It records "
+                "tensors, alone or in lists, tuples and dicts."
+            )
+            return tensor
         probed = self._gradients and recorder.phase == "train" and tensors.differentiable(tensor)
         if tensors.recomputing():
             return recorder.probe_again(tensor) if probed else tensor
