@@ -30,7 +30,7 @@ class _Outputs(dict[Spec, Output]):
 
     def of(self, specs: list[Spec]) -> tuple[Output, ...]:
         try:
-            return tuple(map(self.__getitem__, specs))
+            return (self[specs[0]],) if len(specs) == 1 else tuple(map(self.__getitem__, specs))
         except TypeError:  # Symbolic sizes have no hash.
             return tuple(self[_known_sizes(shape), dtype] for shape, dtype in specs)
 
@@ -77,7 +77,7 @@ def _build(tracer: Tracer) -> Graph:
     edges = [
         Edge(ids[source], target, output, kind)
         for target, step in enumerate(steps)
-        for source, output, kind in dict.fromkeys(step.links)
+        for source, output, kind in (dict.fromkeys(step.links) if step.links[1:] else step.links)
     ]
     counts = {parameter.name: parameter.count for parameter in parameters}
     graph = Graph(
@@ -149,7 +149,7 @@ def _nodes(
 
 def _module(name: str, module: nn.Module, parameters: tuple[str, ...]) -> Module:
     kind = type(module)
-    if isinstance(module, torch.jit.ScriptModule):
+    if issubclass(kind, torch.jit.ScriptModule):
         return Module(name, str(module.original_name), "torch.jit", "", parameters)
     try:
         settings = " ".join(module.extra_repr().split())[:300]

@@ -161,11 +161,11 @@ def _uncalled_modules(
 
 def _expects_a_call(module: nn.Module) -> bool:
     """Not containers, which have no `forward`; nor metrics, which each serve one stage of a run."""
-    if any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__):
-        return False
-    return "forward" in vars(module) or any(
-        "forward" in vars(base) for base in type(module).__mro__ if base is not nn.Module
+    bases = type(module).__mro__
+    has_forward = "forward" in vars(module) or any(
+        "forward" in vars(base) for base in bases if base is not nn.Module
     )
+    return has_forward and not any(base.__module__.startswith("torchmetrics.") for base in bases)
 
 
 def _lost_edges(graph: Graph, others: list[Node], reach: _Reach) -> Iterator[Finding]:

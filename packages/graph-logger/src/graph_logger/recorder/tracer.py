@@ -83,11 +83,12 @@ class Tracer:
                 step.detached = True
         # Until something is written in place, a known tensor needs none of the care in `read`.
         flow = self.flow
+        values = flow.values
         plain = op.shape_only < 0 and not flow.writes and not self._from_functions
         for argument in args:
             if type(argument) in _PLAIN:
                 step.arguments.append(argument)
-            elif plain and (value := flow.values.get(id(argument))) and value[0]() is argument:
+            elif plain and (value := values.get(id(argument))) and value[0]() is argument:
                 step.input_shapes.append(value[2])
                 step.links += value[1]
                 if value[4] is not None:
@@ -141,7 +142,7 @@ class Tracer:
 
     def finish(self, step: Step, result: Any) -> None:
         """Add the step of an op that wrote to none of its arguments, unless it made nothing."""
-        if not isinstance(result, Tensor):
+        if type(result) is not Tensor and not isinstance(result, Tensor):
             made = [tensor for tensor in _tensors(result) if self.flow.known(tensor) is None]
             if made:
                 self.add(step, made)

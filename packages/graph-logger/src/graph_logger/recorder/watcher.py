@@ -27,6 +27,7 @@ from graph_logger.recorder.sites import CHORE, IGNORED, Site
 from graph_logger.recorder.tracer import Tracer
 
 _MAX_DESCRIBED = 4096
+_UNKNOWN = ops.Op("unknown", query=True)
 _described: dict[Any, ops.Op] = {}
 
 
@@ -132,22 +133,27 @@ class Watcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         # This runs for every op, so the plain case takes as few Python calls as it can.
-        step = written = relay = None
         try:
             op = _described.get(func) or _describe(func)
-            if not (op.query or (self._may_compile and torch.compiler.is_compiling())):
-                if op.writes or (kwargs and not ops.WRITE_KEYWORDS.isdisjoint(kwargs)):
-                    written = ops.written_tensors(op, args, kwargs or {})
-                    if written and self._before_write is not None:
-                        self._before_write(written)
-                site, role = self._stack.locate(sys._getframe(1))
-                site = site or _line(sys._getframe(1))
-                relay = self._relays[site]
-                if op.backward:
-                    self._add_losses(args[0])
-                elif not (role == IGNORED or self._error or (self._stepping and self._is_update())):
-                    step = self._tracer.begin(op, args, kwargs, site, role == CHORE)
-                    first = next_sequence_number()
+        except Exception as error:
+            self._error, op = self._error or error, _UNKNOWN
+        if op.query or (self._may_compile and torch.compiler.is_compiling()):
+            return func(*args, **kwargs) if kwargs else func(*args)
+
+        step = written = relay = None
+        try:
+            if op.writes or (kwargs and not ops.WRITE_KEYWORDS.isdisjoint(kwargs)):
+                written = ops.written_tensors(op, args, kwargs or {})
+                if written and self._before_write is not None:
+                    self._before_write(written)
+            site, role = self._stack.locate(sys._getframe(1))
+            site = site or _line(sys._getframe(1))
+            relay = self._relays[site]
+            if op.backward:
+                self._add_losses(args[0])
+            elif not (role == IGNORED or self._error or (self._stepping and self._is_update())):
+                step = self._tracer.begin(op, args, kwargs, site, role == CHORE)
+                first = next_sequence_number()
         except Exception as error:
             self._error = self._error or error
 
