@@ -37,7 +37,9 @@ def test_importing_loads_no_training_framework():
 
 @pytest.mark.usefixtures("workspace")
 @pytest.mark.parametrize("page", ["quantizing.md", "selecting-nodes.md"])
-def test_the_examples_in_the_docs_run(page):
+def test_the_examples_in_the_docs_run_on_the_files_of_the_readme(page):
+    readme = (DOCS.parent / "README.md").read_text("utf-8")
+    exec(readme.split("```python\n")[1].split("print(")[0], {})
     text = (DOCS / page).read_text("utf-8")
     for config in re.findall(r"```toml\n(.*?)```", text, re.DOTALL):
         Path("passes.toml").write_text(config)

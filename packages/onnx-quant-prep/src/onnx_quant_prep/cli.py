@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import Any
 
 from onnx_quant_prep import __version__
 from onnx_quant_prep.api import analyze, quantize
-from onnx_quant_prep.errors import InputError, TargetNotMetError
+from onnx_quant_prep.errors import InputError, TargetNotMetError, suggestion
 from onnx_quant_prep.files import check_destinations
 from onnx_quant_prep.inspection import inspect_model, render_inspection
 from onnx_quant_prep.passes.by_property import (
@@ -32,6 +33,17 @@ _SELECTORS = {
 }
 
 
+class _Once(argparse.Action):
+    """A file to read. A second one would silently take the place of the first."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, options: Any, value: Any, flag: str | None = None
+    ) -> None:
+        if getattr(options, self.dest) is not None:
+            options.repeated = flag
+        setattr(options, self.dest, value)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="onnx-quant-prep",
@@ -44,10 +56,11 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         # An abbreviation that works today would break when a flag is added.
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(parser=sub, repeated=None)
         sub.add_argument("model", help="the float .onnx file, which is never changed")
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         group = sub.add_argument_group("selecting nodes (all but --config may be repeated)")
-        group.add_argument("--config", metavar="FILE", help="passes, in a .toml or .json file")
+        group.add_argument("--config", action=_Once, metavar="FILE", help="passes, in TOML or JSON")
         for flag, (_, metavar, text) in _SELECTORS.items():
             group.add_argument(flag, action="append", metavar=metavar, help=text)
         return sub
@@ -58,14 +71,15 @@ def _parser() -> argparse.ArgumentParser:
     write = command("quantize", "Write the fastest INT8 model that meets the target.")
     write.add_argument("-o", "--output", required=True, metavar="FILE", help="the model to write")
     _search_options(write, False)
-    write.add_argument("--recipe", metavar="FILE", help="repeat a saved decision, with no search")
+    write.add_argument("--recipe", action=_Once, metavar="FILE", help="repeat a saved decision")
     write.add_argument("--save-recipe", metavar="FILE", help="save the decision as JSON")
     return parser
 
 
 def _search_options(parser: argparse.ArgumentParser, needs_data: bool) -> None:
     add = parser.add_argument
-    add("--data", required=needs_data, metavar="PATH", help="samples: .npz, .npy or a folder")
+    samples = "samples: .npz, .npy or a folder"
+    add("--data", action=_Once, required=needs_data, metavar="PATH", help=samples)
     add("--min-sqnr", type=float, metavar="DB", help="least SQNR of each output (default: 30)")
     add("--batch-size", type=int, metavar="N", help="rows in a batch, as deployed (default: 8)")
     add("--format", choices=["integer", "qdq"], help="integer (default), or qdq for TensorRT")
@@ -73,6 +87,19 @@ def _search_options(parser: argparse.ArgumentParser, needs_data: bool) -> None:
     add("--assume-vnni", action="store_true", help="full 8-bit weights; wrong on x86 without VNNI")
     add("--report", metavar="FILE", help="write an HTML report")
     add("-q", "--quiet", action="store_true", help="show no progress")
+
+
+def _check_flags(options: argparse.Namespace, unknown: list[str]) -> None:
+    if unknown:
+        word = next((each for each in unknown if each.startswith("-")), unknown[0]).split("=")[0]
+        flags = re.findall(r"--[\w-]+", options.parser.format_help())
+        raise InputError(
+            f"{options.command} does not take {word!r}.{suggestion(word, flags)} "
+            f"`onnx-quant-prep {options.command} --help` lists the options."
+        )
+    if options.repeated:
+        remedy = "Put the files in one folder" if options.repeated == "--data" else "Give one file"
+        raise InputError(f"{options.repeated} is given more than once. {remedy}.")
 
 
 def _preprocessor(options: argparse.Namespace) -> QuantizationPreprocessor | None:
@@ -117,8 +144,9 @@ def _run(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options, unknown = _parser().parse_known_args(arguments)
     try:
+        _check_flags(options, unknown)
         data, text = _run(options)
     except (InputError, TargetNotMetError) as error:
         missed = isinstance(error, TargetNotMetError)

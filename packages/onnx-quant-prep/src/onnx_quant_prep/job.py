@@ -24,12 +24,12 @@ from onnx_quant_prep.samples.signature import input_specs
 from onnx_quant_prep.samples.split import Samples
 from onnx_quant_prep.scheme import Backend, Plan
 from onnx_quant_prep.search.bench import Bench
+from onnx_quant_prep.search.evidence import doubts, require_enough_labels
 from onnx_quant_prep.search.explain import curve, node_reports
 from onnx_quant_prep.search.study import Study, study
 from onnx_quant_prep.targets import Score, Target
 
 _CURVE_POINTS = 4
-_FEW_ROWS = 16
 
 
 @dataclass
@@ -123,6 +123,7 @@ class Job:
         if not any(trial.is_int8 for trial in found.trials):
             raise _nothing_to_quantize([each.reason for each in found.skipped])
         chosen, score = found.searcher.search()
+        require_enough_labels(bench, chosen.plan, score)
         nodes = node_reports(found, chosen.choice, bench.target.min_sqnr)
         result = self._result(chosen.plan, nodes, found.backend)
         if found.norm_saving:
@@ -164,10 +165,7 @@ class Job:
         result.float_seconds, result.quantized_seconds = bench.compare_seconds(result._model)
         if score.worst_part.axis is not None:
             result.notes.append(f"The tightest figure is {score}.")
-        if result.held_out_rows < _FEW_ROWS:
-            result.notes.append(
-                "Few rows were held out. Give more for a result that you can trust."
-            )
+        result.notes += doubts(bench, result.quantized_nodes, score)
         if dropped := bench.samples.dropped_rows:
             result.notes.append(f"{dropped} rows were left out: they fill no whole batch.")
 

@@ -52,6 +52,11 @@ def select(preprocessor: QuantizationPreprocessor, loaded: LoadedModel) -> Selec
     # This import extends sys.path, so it waits until it is needed.
     from onnxruntime.transformers.onnx_model import OnnxModel
 
+    if not isinstance(preprocessor, QuantizationPreprocessor):
+        raise InputError(
+            f"`preprocessor` is a QuantizationPreprocessor, not {preprocessor!r}. Make one with "
+            "QuantizationPreprocessor([passes]) or QuantizationPreprocessor.from_config(file)."
+        )
     loaded.read_external_data()
     model = OnnxModel(loaded.proto)
     selection = Selection(None, set())

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -59,6 +60,8 @@ class Target:
     def __post_init__(self) -> None:
         if (self.metric is None) != (self.max_drop is None):
             raise InputError("`metric` and `max_drop` go together. Give both or neither.")
+        if self.metric is not None and not callable(self.metric):
+            raise InputError(f"`metric` is a function of (outputs, labels), not {self.metric!r}.")
         if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
             raise InputError(f"the least SQNR is a number of dB, such as 30, not {self.min_sqnr}.")
         if self.max_drop is not None and not self.max_drop >= 0:
@@ -122,6 +125,24 @@ def _stack(arrays: list[Array]) -> Array:
     return np.fromiter((row for array in arrays for row in array), object)
 
 
+def _call(metric: Metric, outputs: dict[str, Array], labels: dict[str, Array]) -> float:
+    """The metric gets copies, since it may work in place."""
+    try:
+        value = metric(deepcopy(outputs), deepcopy(labels))
+    except KeyError as error:
+        held = [", ".join(map(repr, table)) or "nothing" for table in (outputs, labels)]
+        raise InputError(
+            f"the metric asks for the key {error}. The outputs hold {held[0]}, and the labels, "
+            f"which are the data's entries that are no inputs of the model, hold {held[1]}."
+        ) from error
+    try:
+        return float(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"the metric must return one number for all the rows, not {type(value).__name__}."
+        ) from error
+
+
 def _drop(metric: Metric, rows: int, *tables: dict[str, Array]) -> tuple[float, float]:
     """The metric's drop, and its standard error from resampling the rows."""
 
@@ -130,10 +151,10 @@ def _drop(metric: Metric, rows: int, *tables: dict[str, Array]) -> tuple[float, 
             {name: a[selection] if len(a) == rows else a for name, a in table.items()}
             for table in tables
         )
-        reference = float(metric(expected, labels))
+        reference = _call(metric, expected, labels)
         if not math.isfinite(reference):
             raise InputError(f"the metric gives {reference} for the float model.")
-        return reference - float(metric(actual, labels))
+        return reference - _call(metric, actual, labels)
 
     whole, resampled = drop(slice(None)), []
     for selection in np.random.default_rng(0).integers(rows, size=(_RESAMPLES, rows)):

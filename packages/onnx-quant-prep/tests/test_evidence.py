@@ -1,0 +1,91 @@
+"""Samples that show less than their figures suggest."""
+
+import numpy as np
+import pytest
+from builders import mlp, normal, parse, run, weight
+
+from onnx_quant_prep import InputError, TargetNotMetError, analyze, quantize
+
+# Each row is near one of the weight's columns, so no rounding changes its label.
+W = weight(64, 32)
+CLEAR = W.T[np.arange(240) % 32] + normal(240, 64) / 100
+
+
+def labeller(kind="int64", tail="label = Identity(best)"):
+    return parse(
+        f"""(float[n, 64] x) => ({kind}[m] label) {{
+            [dense] y = MatMul(x, w)
+            best = ArgMax<axis = 1, keepdims = 0>(y)
+            {tail}
+        }}""",
+        w=W,
+    )
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        labeller(),
+        labeller("float", "label = Cast<to = 1>(best)"),
+        labeller("bool", "label = Cast<to = 9>(best)"),
+    ],
+)
+def test_a_few_unchanged_labels_do_not_confirm_one_in_a_thousand(model):
+    with pytest.raises(TargetNotMetError, match=r"120 held-out values.*takes 3,000") as caught:
+        quantize(model, CLEAR)
+    assert caught.value.best == pytest.approx(16.02, abs=0.01)
+
+
+def test_enough_unchanged_labels_confirm_a_target():
+    result = quantize(labeller(), CLEAR, min_sqnr=16)
+    assert result.sqnr == {"label": 150}
+    assert "show only 16.0 dB" in str(result)
+    assert "cannot be confirmed" in str(analyze(labeller(), CLEAR, min_sqnr=16.1))
+
+
+def test_a_shape_needs_evidence_only_if_values_decide_it():
+    assert quantize(labeller(tail="label = Shape(y)"), CLEAR).sqnr == {"label": 150}
+    with pytest.raises(TargetNotMetError, match="cannot be confirmed"):
+        quantize(labeller(tail="found = NonZero(best) label = Shape(found)"), CLEAR)
+
+
+def test_repeated_samples_get_a_note():
+    x = normal(64, 64)
+    assert "100% of the held-out rows repeat" in str(quantize(mlp(), x[[0] * 64], min_sqnr=20))
+    assert quantize(mlp(), x).notes == []
+
+
+def test_a_metric_that_did_not_move_gets_a_note_if_the_rows_are_too_few():
+    def accuracy(outputs, labels):
+        labels["truth"] -= 1  # In place, which must not reach the next call.
+        return (outputs["label"] == labels["truth"]).mean()
+
+    data = {"x": CLEAR, "truth": np.arange(240) % 32 + 1}
+    strict = quantize(labeller(), data, metric=accuracy, max_drop=0.001)
+    assert strict.metric_drop == 0
+    assert "room for a drop of 0.025" in str(strict)
+    assert "did not move" not in str(quantize(labeller(), data, metric=accuracy, max_drop=0.03))
+
+
+def test_a_loss_as_the_metric_gets_a_note():
+    def loss(outputs, labels):
+        return np.abs(outputs["y"] - labels["truth"]).mean()
+
+    x = normal(64, 64)
+    data = {"x": x, "truth": run(mlp(), x=x)[0]}
+    assert "negate it" in str(quantize(mlp(), data, metric=loss, max_drop=1e-6))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metric": lambda outputs, labels: outputs["y"], "max_drop": 1}, "one number"),
+        ({"metric": lambda outputs, labels: None, "max_drop": 1}, "not NoneType"),
+        ({"metric": lambda outputs, labels: labels["z"], "max_drop": 1}, "outputs hold 'y'"),
+        ({"metric": "accuracy", "max_drop": 1}, "is a function"),
+        ({"preprocessor": "passes.toml"}, "from_config"),
+    ],
+)
+def test_misused_arguments(options, message):
+    with pytest.raises(InputError, match=message):
+        quantize(mlp(), normal(32, 64), **options)
