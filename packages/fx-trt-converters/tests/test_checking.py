@@ -91,3 +91,29 @@ def test_a_model_that_pytorch_cannot_run():
         fx_trt.check(nn.Linear(2, 2).half(), (torch.ones(1, 2),))
     with pytest.raises(fx_trt.TraceError, match="meta device"):
         fx_trt.check(nn.Linear(2, 2, device="meta"), (torch.ones(1, 2, device="meta"),))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("nested", [True, False])
+def test_a_model_that_takes_another_path_when_traced(nested):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = nn.TransformerEncoder(layer, 1, enable_nested_tensor=nested).eval()
+    padding = torch.tensor([[False, False, True], [False, False, False]])
+    report = fx_trt.check(model, (torch.randn(2, 3, 8), None, padding))
+    assert report.matches != nested
+    assert ("enable_nested_tensor=False" in str(report)) == nested
+
+
+def test_half_examples_for_a_float_model():
+    with pytest.raises(fx_trt.UnsupportedError, match="mixes torch.float16 and torch.float32"):
+        fx_trt.convert(nn.Linear(4, 3), (torch.ones(2, 4).half(),))
+
+
+def test_a_finding_never_points_into_this_package():
+    @fx_trt.tensorrt_converter(nn.Tanh)
+    def wrong(network, module, args, kwargs, name):
+        return network.add_activation(kwargs["input"], trt.ActivationType.RELU).get_output(0)
+
+    found = fx_trt.check(nn.Sequential(nn.Tanh()), (torch.ones(2),)).first_divergence
+    assert found.module == "0"
+    assert "fx_trt_converters" not in found.source

@@ -30,6 +30,11 @@ from .tracing.source import place_of
 
 _CPU = torch.device("cpu")
 _ROUNDING = torch.ops.fx_trt.quantize.default
+_TRACED_DIFFERS = (
+    "The graph from `torch.export` already differs from the model, so the model takes another "
+    "path when it is traced. `nn.TransformerEncoder` does: it zeroes padded positions only when "
+    "not traced, unless it is made with `enable_nested_tensor=False`."
+)
 
 
 def check(
@@ -62,6 +67,12 @@ def check(
     actual = _seeded(lambda: _run_converted(program, parts, None))
     differences = list(map(differ, program.outputs, actual, expected))
     matches = all(difference.within_tolerance for difference in differences)
+    notes = notes_of(program, parts)
+    if not matches:
+        traced = _seeded(lambda: _run_graph(program))
+        pairs = zip(program.outputs, expected, strict=True)
+        if not all(differ(node, traced[node], value).within_tolerance for node, value in pairs):
+            notes += (_TRACED_DIFFERS,)
     return Report(
         operations=sum(node.target is not operator.getitem for node in program.calls),
         unsupported=tuple(parts.unsupported),
@@ -70,7 +81,7 @@ def check(
         matches=matches,
         first_divergence=None if matches else _first_divergence(program, parts, differ),
         build_error=_build_error(parts),
-        notes=notes_of(program, parts),
+        notes=notes,
     )
 
 

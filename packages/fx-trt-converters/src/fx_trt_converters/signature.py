@@ -46,6 +46,8 @@ class TensorInput:
     dtype: torch.dtype
     extents: tuple[Extent, ...]
     grid: Grid | None = None
+    contiguous: bool = False
+    """Whether it must be contiguous, because the result depends on its layout in memory."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,12 @@ def _real_values(expected: TensorInput, given: Any) -> torch.Tensor:
         raise InputError(
             f"Input '{expected.name}' must have the quantization of the example "
             f"({expected.grid}), but has {grid}."
+        )
+    if expected.contiguous and (not given.is_contiguous() or given.storage_offset()):
+        raise InputError(
+            f"Input '{expected.name}' must be contiguous and start its storage, because the model "
+            f"reads memory with `as_strided`. It has strides {given.stride()} and offset "
+            f"{given.storage_offset()}. Pass `x.clone(memory_format=torch.contiguous_format)`."
         )
     return given.dequantize() if given.is_quantized else given
 

@@ -1,5 +1,6 @@
 import collections
 import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -26,6 +27,10 @@ def edited(source, target, change):
             data = old.read(name)
             new.writestr(name, change(data.decode()) if name == "manifest.json" else data)
     return target
+
+
+def unsealed(text):
+    return json.dumps({key: value for key, value in json.loads(text).items() if key != "checksum"})
 
 
 @pytest.mark.usefixtures("no_unpickling")
@@ -62,7 +67,9 @@ def test_version_1_still_opens():
 def test_an_engine_from_another_version(saved, tmp_path):
     version = fx_trt.library.version()
     path = edited(
-        saved[1], tmp_path / "old.zip", lambda text: text.replace(version, "tensorrt 10.9")
+        saved[1],
+        tmp_path / "old.zip",
+        lambda text: unsealed(text).replace(version, "tensorrt 10.9"),
     )
     with pytest.raises(
         fx_trt.EngineError, match=f"built with tensorrt 10.9, and this is {version}"
@@ -83,7 +90,7 @@ def test_an_engine_from_another_version(saved, tmp_path):
     ],
 )
 def test_refused_contents(saved, tmp_path, old, new, message):
-    path = edited(saved[1], tmp_path / "edited.zip", lambda text: text.replace(old, new))
+    path = edited(saved[1], tmp_path / "edited.zip", lambda text: unsealed(text).replace(old, new))
     with pytest.raises(fx_trt.FormatError, match=message):
         fx_trt.load(path, runtime="reference")
 
@@ -108,3 +115,42 @@ def test_an_exported_program_is_told_apart(tmp_path):
     torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), tmp_path / "m.pt2")
     with pytest.raises(fx_trt.FormatError, match="It is an exported program"):
         fx_trt.load(tmp_path / "m.pt2", runtime="reference")
+
+
+def test_no_edit_of_the_manifest_gets_past_load(saved, tmp_path):
+    with zipfile.ZipFile(saved[1]) as archive:
+        text = archive.read("manifest.json").decode()
+    tokens = list(re.finditer(r'"[^"]*"|\d+|null|true|false', text))
+    for token in [*tokens[::7], *tokens[-2:]]:
+        for new in ('"other"', "77", "[]"):
+            changed = text[: token.start()] + new + text[token.end() :]
+            path = edited(saved[1], tmp_path / "edited.zip", lambda _, changed=changed: changed)
+            with pytest.raises(fx_trt.FormatError, match="Cannot load"):
+                fx_trt.load(path, runtime="reference")
+
+
+def test_a_manifest_that_an_editor_only_reformatted(saved, tmp_path):
+    def reformat(text):
+        return "\ufeff" + json.dumps(json.loads(text), indent=2, sort_keys=True).replace(
+            "\n", "\r\n"
+        )
+
+    module = fx_trt.load(edited(saved[1], tmp_path / "m.zip", reformat), runtime="reference")
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(module(x), saved[0](x))
+
+
+def test_replaced_data_and_a_damaged_directory(saved, tmp_path):
+    with zipfile.ZipFile(saved[1]) as old, zipfile.ZipFile(tmp_path / "data.zip", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, bytes(4) if name == "data/0" else old.read(name))
+    data = saved[1].read_bytes()
+    (tmp_path / "offset.zip").write_bytes(data[:-6] + b"\xff\xff\xff\x7f" + data[-2:])
+    for name in ("data.zip", "offset.zip"):
+        with pytest.raises(fx_trt.FormatError, match="It is damaged"):
+            fx_trt.load(tmp_path / name, runtime="reference")
+
+
+def test_version_1_with_a_checksum_still_opens():
+    module = fx_trt.load(FROZEN / "checksum-v1.zip", runtime="reference")
+    torch.testing.assert_close(module(torch.ones(2)), torch.tensor([0.6321206, 0.2642411]))

@@ -48,7 +48,7 @@ class Interpreter:
             raise UnsupportedError(str(refusal) or "The converter refused.") from refusal
         except Exception as error:
             if isinstance(error, ConversionError) and not _has_user_converter(node):
-                raise UnsupportedError(str(error)) from error
+                raise UnsupportedError(_mixed_types(node) + str(error)) from error
             kind = "" if isinstance(error, FxTrtError) else f"{type(error).__name__}: "
             raise ConversionError(
                 f"Converting {place_of(node)} failed: {kind}{error} {take_errors()}".strip()
@@ -109,6 +109,15 @@ def _needs(node: Node, step: Node, error: Exception) -> str:
     if is_same or reason.startswith("It needs"):
         return reason
     return f"It needs {name}, which does not convert. {reason}"
+
+
+def _mixed_types(node: Node) -> str:
+    """The likely cause of a rejected layer: tracing lets through what PyTorch itself would not."""
+    tensors = [fake for fake in _fakes(node.all_input_nodes) if isinstance(fake, torch.Tensor)]
+    types = sorted({str(fake.dtype) for fake in tensors if fake.is_floating_point()})
+    if len(types) < 2:
+        return ""
+    return f"It mixes {' and '.join(types)}. Give the model and its examples the same type. "
 
 
 def _has_user_converter(node: Node) -> bool:

@@ -14,6 +14,7 @@ from ..builder.value import Value
 from ..errors import ConversionError
 from ..findings import Unsupported, describe
 from ..torch_internals import pytree
+from ..tracing.layout import refuse_lost_layouts
 from ..tracing.program import Program
 from .assembly import Assembly, assemble, assemble_whole
 
@@ -44,6 +45,7 @@ def partition(program: Program) -> Partition:
     survey = assemble_whole(program)
     if not survey.unsupported:
         return Partition([Segment(program.inputs, program.outputs, survey)])
+    refuse_lost_layouts(survey.unsupported)
     return _Splitter(program, survey).split()
 
 

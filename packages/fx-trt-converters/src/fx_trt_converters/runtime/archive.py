@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import json
 import os
+import re
 import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ..errors import EngineError, FormatError, FxTrtError
@@ -19,6 +22,7 @@ from .module import CompiledModule, Contents, Runtime, require_runtime
 FORMAT = "fx-trt-converters module"
 VERSION = 1
 MAX_MANIFEST_BYTES = 256 * 2**20
+_KEYS = {"format", "version", "contents", "constants", "engines", "checksum"}
 
 
 def save(
@@ -35,7 +39,7 @@ def save(
             archive.writestr(zipfile.ZipInfo(name), data)
             return name
 
-        manifest = {
+        manifest: dict[str, Any] = {
             "format": FORMAT,
             "version": VERSION,
             "contents": encode(contents, store),
@@ -48,7 +52,14 @@ def save(
                 for name, engine in engines.items()
             },
         }
+        manifest["checksum"] = _checksum(manifest, archive)
         archive.writestr(zipfile.ZipInfo("manifest.json"), json.dumps(manifest))
+
+
+def _checksum(manifest: dict[str, Any], archive: zipfile.ZipFile) -> str:
+    """Of the manifest's values, however they are laid out, and of the CRCs of the data."""
+    crcs = {m.filename: m.CRC for m in archive.infolist() if re.fullmatch(r"data/\d+", m.filename)}
+    return hashlib.sha256(json.dumps([manifest, crcs], sort_keys=True).encode()).hexdigest()
 
 
 def load(path: str | os.PathLike[str], *, runtime: Runtime = "cuda") -> CompiledModule:
@@ -56,18 +67,20 @@ def load(path: str | os.PathLike[str], *, runtime: Runtime = "cuda") -> Compiled
 
     `runtime="reference"` needs a module that was compiled with it; it needs no TensorRT.
     """
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return _read(archive, runtime)
-    except FormatError as error:
-        raise FormatError(f"Cannot load {path}. {error}") from None
-    except (FxTrtError, OSError, MemoryError):
-        raise
-    except Exception as error:
-        raise FormatError(
-            f"Cannot load {path}. It is damaged, or `CompiledModule.save` did not write it "
-            f"({type(error).__name__}: {error})."
-        ) from error
+    # Once the file is open, an `OSError` comes from a damaged offset or a damaged compression.
+    with Path(path).open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return _read(archive, runtime)
+        except FormatError as error:
+            raise FormatError(f"Cannot load {path}. {error}") from None
+        except (FxTrtError, MemoryError):
+            raise
+        except Exception as error:
+            raise FormatError(
+                f"Cannot load {path}. It is damaged, or `CompiledModule.save` did not write it "
+                f"({type(error).__name__}: {error})."
+            ) from error
 
 
 def _read(archive: zipfile.ZipFile, runtime: Runtime) -> CompiledModule:
@@ -78,10 +91,16 @@ def _read(archive: zipfile.ZipFile, runtime: Runtime) -> CompiledModule:
     manifest = json.loads(archive.read("manifest.json"))
     if manifest["format"] != FORMAT:
         raise FormatError("It is not a compiled module.")
-    if manifest["version"] != VERSION:
+    if manifest["version"] > VERSION:
         raise FormatError(
             f"It has format version {manifest['version']}, and this release reads {VERSION}. "
             "Upgrade fx-trt-converters."
+        )
+    checksum = _checksum({k: v for k, v in manifest.items() if k != "checksum"}, archive)
+    is_known = manifest["version"] == VERSION and manifest.keys() <= _KEYS
+    if not is_known or manifest.get("checksum", checksum) != checksum:
+        raise FormatError(
+            "It is damaged, or was edited after it was saved. Compile and save the model again."
         )
     contents = decode(manifest["contents"], archive.read)
     if runtime == "cuda" and manifest["engines"]:

@@ -22,6 +22,7 @@ from . import user_calls
 from .examples import for_tracing
 from .flattening import Flattened
 from .guards import add_assertions
+from .layout import layout_sources
 from .profile import Profile
 from .program import Program
 from .quantized import FloatTwin, is_quantized, keep_grids
@@ -126,7 +127,8 @@ def _program(exported: ExportedProgram, inputs: tuple[Any, ...], grids: list[Any
     for node in tensors:
         if isinstance(examples[node], torch.Tensor):
             profile.add(label_of(node), node.meta["val"], examples[node], flat.bounds)
-    specs = tuple(_input(node, example, profile) for node, example in examples.items())
+    strided = layout_sources(flat.graph)
+    specs = tuple(_input(n, example, profile, n in strided) for n, example in examples.items())
 
     outputs = [result for result in flat.outputs if isinstance(result, Node)]
     if not outputs:
@@ -144,14 +146,14 @@ def _program(exported: ExportedProgram, inputs: tuple[Any, ...], grids: list[Any
     )
 
 
-def _input(node: Node, example: Any, profile: Profile) -> TensorInput | Fixed:
+def _input(node: Node, example: Any, profile: Profile, contiguous: bool) -> TensorInput | Fixed:
     fake = node.meta.get("val")
     if isinstance(fake, torch.SymInt):
         raise InputError(f"The number '{node.name}' cannot be dynamic. Pass it as a tensor.")
     if not isinstance(fake, torch.Tensor):
         return Fixed(label_of(node), example if fake is None else fake)
     grid = Grid.of(example) if getattr(example, "is_quantized", False) else None
-    return TensorInput(label_of(node), fake.dtype, profile.extents(fake), grid)
+    return TensorInput(label_of(node), fake.dtype, profile.extents(fake), grid, contiguous)
 
 
 def _output(result: Any, grid: Grid | None, numbers: Iterator[int]) -> TensorOutput | Fixed:

@@ -36,6 +36,7 @@ def label_of(node: Node) -> str:
 
 def place_of(node: Node) -> Place:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not Path(frame[0]).is_relative_to(_OURS)]
     own = [frame for frame in frames if not _is_framework(frame[0])]
     file, line, code = (own or frames or [("", "", "")])[-1]
     stack = list((node.meta.get("nn_module_stack") or {}).values())
