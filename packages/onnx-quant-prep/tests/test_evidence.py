@@ -52,6 +52,7 @@ def test_a_shape_needs_evidence_only_if_values_decide_it():
 def test_repeated_samples_get_a_note():
     x = normal(64, 64)
     assert "100% of the held-out rows repeat" in str(quantize(mlp(), x[[0] * 64], min_sqnr=20))
+    assert "100% of the held-out rows repeat" in str(quantize(mlp(), x * 0, min_sqnr=20))
     assert quantize(mlp(), x).notes == []
 
 

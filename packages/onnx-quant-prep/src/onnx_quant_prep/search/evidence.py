@@ -9,6 +9,7 @@ from onnx import GraphProto
 
 from onnx_quant_prep.errors import TargetNotMetError
 from onnx_quant_prep.fidelity import EXACT_DB
+from onnx_quant_prep.graph.index import Array
 from onnx_quant_prep.graph.walk import all_nodes, bodies, is_op, reads
 from onnx_quant_prep.samples.split import Batches
 from onnx_quant_prep.search.bench import Bench
@@ -104,11 +105,16 @@ def _downstream(graph: GraphProto, quantized: Collection[str]) -> set[str]:
     return changed
 
 
+def _bytes(array: Array) -> bytes:
+    """Adding zero turns -0.0 into 0.0."""
+    return (array + 0 if array.dtype.kind == "f" else array).tobytes()
+
+
 def _row_hashes(half: Batches) -> list[int]:
     def each() -> Iterator[int]:
         for piece in map(half.piece, range(len(half))):
-            shared = hash(tuple(array.tobytes() for array in piece.shared.values()))
+            shared = hash(tuple(map(_bytes, piece.shared.values())))
             for row in range(len(piece)):
-                yield hash((shared, *(a[row : row + 1].tobytes() for a in piece.rows.values())))
+                yield hash((shared, *(_bytes(a[row : row + 1]) for a in piece.rows.values())))
 
     return list(islice(each(), _COMPARED_ROWS))
