@@ -145,3 +145,11 @@ def test_conditions_on_sizes_survive_saving(tmp_path):
     assert network.evaluate(torch.ones(1), torch.ones(2))[0].tolist() == [3, 3]
     with pytest.raises(fx_trt.InputError, match="traced for inputs with"):
         network.evaluate(torch.ones(1), torch.ones(3))
+
+
+@pytest.mark.parametrize(("code", "where"), [("def f(:", "line 1"), ("trt.x", "faulty.py:1")])
+def test_a_module_of_the_users_that_fails(code, where, tmp_path, monkeypatch, capsys):
+    (tmp_path / "faulty.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
+    assert main(["ops", "--import", "faulty"]) == 2
+    assert where in capsys.readouterr().err

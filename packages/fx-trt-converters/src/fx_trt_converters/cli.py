@@ -18,7 +18,7 @@ from .errors import BuildError, ConversionError, FxTrtError, InputError, Unsuppo
 from .files import atomic, require_writable
 from .network import convert
 from .pt2 import load_program
-from .tracing.source import name_of
+from .tracing.source import last_user_line, name_of
 
 DONE, NO, BAD_INPUT = 0, 1, 2
 
@@ -79,8 +79,9 @@ def _import(name: str) -> None:
     sys.path.insert(0, str(Path.cwd()))
     try:
         importlib.import_module(name.removesuffix(".py"))
-    except (ImportError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot import '{name}': {error}") from None
+    except Exception as error:
+        where = "" if isinstance(error, SyntaxError) else last_user_line(error)
+        raise InputError(f"Cannot import '{name}': {error}{where}") from None
     finally:
         sys.path.remove(str(Path.cwd()))
 

@@ -26,6 +26,12 @@ from .tracing.capture import trace
 from .tracing.program import Program
 
 _log = logging.getLogger("fx_trt_converters")
+# An engine's results do not have the strides with which the model was traced, and views need those.
+_ANY_LAYOUT: dict[Any, Any] = {
+    torch.ops.aten.view.default: torch.ops.aten.reshape.default,
+    torch.ops.aten._unsafe_view.default: torch.ops.aten.reshape.default,
+    torch.ops.aten.view_as.default: torch.ops.aten.reshape_as.default,
+}
 
 
 def compile(
@@ -74,7 +80,12 @@ def schedule_of(program: Program, parts: Partition) -> Schedule:
     steps = [
         Step(next(names), _refs(tuple(step.inputs)), {}, _names(step.outputs))
         if isinstance(step, Segment)
-        else Step(step.target, _refs(step.args), _refs(step.kwargs), (step.name,))
+        else Step(
+            _ANY_LAYOUT.get(step.target, step.target),
+            _refs(step.args),
+            _refs(step.kwargs),
+            (step.name,),
+        )
         for step in parts.steps
     ]
     return Schedule(_names(program.inputs), tuple(steps), _names(program.outputs))

@@ -44,3 +44,9 @@ def test_it_stays_in_pytorch_where_the_layout_is_kept():
     model = Fn(lambda x: windows(x + 1))
     module = fx_trt.compile(model, (X,), (({0: BATCH},),), runtime="reference")
     assert module(X[:2]).tolist() == [[2, 4, 6], [3, 5, 7]]
+
+
+@pytest.mark.parametrize("view", [lambda x: x.view(-1), lambda x: x.view_as(torch.ones(12))])
+def test_a_view_in_pytorch_of_an_engines_result(view):
+    model = Fn(lambda x: view(x.t().relu().double().t()))
+    assert fx_trt.compile(model, (X,), runtime="reference")(X).tolist() == list(range(12))

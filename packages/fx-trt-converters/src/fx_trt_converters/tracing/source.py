@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import traceback
 from pathlib import Path
@@ -49,4 +50,5 @@ def last_user_line(error: BaseException) -> str:
     """' at file:line (code)' for the innermost frame outside PyTorch, or ''."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if not _is_framework(f.filename) and not f.filename.startswith("<")]
+    own = [f for f in own if f.filename != importlib.__file__]
     return f" at {own[-1].filename}:{own[-1].lineno} (`{own[-1].line}`)" if own else ""
