@@ -105,7 +105,7 @@ def test_a_model_that_takes_another_path_when_traced(nested):
 
 
 def test_half_examples_for_a_float_model():
-    with pytest.raises(fx_trt.UnsupportedError, match="mixes torch.float16 and torch.float32"):
+    with pytest.raises(fx_trt.UnsupportedError, match=r"mixes torch.float16 and torch.float32"):
         fx_trt.convert(nn.Linear(4, 3), (torch.ones(2, 4).half(),))
 
 

@@ -119,7 +119,7 @@ def _real_values(expected: TensorInput, given: Any) -> torch.Tensor:
     if expected.contiguous and (not given.is_contiguous() or given.storage_offset()):
         raise InputError(
             f"Input '{expected.name}' must be contiguous and start its storage, because the model "
-            f"reads memory with `as_strided`. It has strides {given.stride()} and offset "
+            f"reads memory (`as_strided`, `resize_`). It has strides {given.stride()} and offset "
             f"{given.storage_offset()}. Pass `x.clone(memory_format=torch.contiguous_format)`."
         )
     return given.dequantize() if given.is_quantized else given

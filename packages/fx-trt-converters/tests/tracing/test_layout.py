@@ -22,7 +22,7 @@ def test_an_input_must_be_contiguous(function, tmp_path):
     module = fx_trt.load(tmp_path / "m.zip", runtime="reference")
     for other in OTHER_LAYOUTS:
         for call in (network.evaluate, module, lambda x: fx_trt.convert(Fn(function), (x,))):
-            with pytest.raises(fx_trt.InputError, match="must be contiguous.*as_strided"):
+            with pytest.raises(fx_trt.InputError, match=r"must be contiguous.*as_strided"):
                 call(other)
 
 
@@ -50,3 +50,9 @@ def test_it_stays_in_pytorch_where_the_layout_is_kept():
 def test_a_view_in_pytorch_of_an_engines_result(view):
     model = Fn(lambda x: view(x.t().relu().double().t()))
     assert fx_trt.compile(model, (X,), runtime="reference")(X).tolist() == list(range(12))
+
+
+def test_resize_reads_memory_too():
+    network = assert_converts(lambda x: (x + 1).resize_(2, 3), X)
+    with pytest.raises(fx_trt.InputError, match="must be contiguous"):
+        network.evaluate(OTHER_LAYOUTS[0])

@@ -13,7 +13,7 @@ from .source import name_of, place_of
 
 
 def _reads_memory(node: Node) -> bool:
-    return name_of(node.target).startswith(("aten.as_strided", "prims.as_strided"))
+    return name_of(node.target).startswith(("aten.as_strided", "prims.as_strided", "aten.resize"))
 
 
 def layout_sources(graph: Graph) -> set[Node]:
