@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 
 import pytest
 from packaging.requirements import Requirement
@@ -12,6 +12,7 @@ from tools.tasks import alone
 from tools.tasks.workspace import ROOT, TaskError, packages
 
 PACKAGES = packages()
+TENSORFLOW = packages_distributions()["tensorflow"][0]
 
 
 @pytest.mark.parametrize("package", PACKAGES.values(), ids=list(PACKAGES))
@@ -22,7 +23,9 @@ def test_the_workspace_satisfies_each_package(package):
     needs += [need for extra in alone.tested_extras(package).values() for need in extra]
     for need in map(Requirement, needs):
         if need.marker is None or need.marker.evaluate():
-            assert version(need.name) in need.specifier, need
+            # On x86 the workspace has TensorFlow's build without CUDA, under another name.
+            name = TENSORFLOW if need.name == "tensorflow" else need.name
+            assert version(name) in need.specifier, need
 
 
 @pytest.mark.parametrize("package", PACKAGES.values(), ids=list(PACKAGES))
