@@ -1,9 +1,10 @@
-"""Writes a file whole or not at all, and reads tensors from raw bytes."""
+"""Writes a file whole or not at all, opens zip archives, and reads tensors from raw bytes."""
 
 from __future__ import annotations
 
 import os
 import secrets
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import BinaryIO
 
 import torch
 
-from .errors import InputError
+from .errors import FormatError, FxTrtError, InputError
 
 
 @contextmanager
@@ -34,6 +35,25 @@ def require_writable(target: Path) -> None:
         raise InputError(f"Cannot write {target}: it is a folder. Give the name of a file.")
     if not target.parent.is_dir():
         raise InputError(f"Cannot write {target}: there is no folder {target.parent}.")
+
+
+@contextmanager
+def open_archive(path: str | os.PathLike[str], verb: str, writer: str) -> Iterator[zipfile.ZipFile]:
+    """Open a zip that `writer` should have written. Damage met in the block is a `FormatError`."""
+    # Once the file is open, an `OSError` comes from a damaged offset or a damaged compression.
+    with Path(path).open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                yield archive
+        except FormatError as error:
+            raise FormatError(f"Cannot {verb} {path}. {error}") from None
+        except (FxTrtError, MemoryError):
+            raise
+        except Exception as error:
+            raise FormatError(
+                f"Cannot {verb} {path}. It is damaged, or {writer} did not write it "
+                f"({type(error).__name__}: {str(error)[:300]})."
+            ) from error
 
 
 def tensor_from(data: bytes, dtype: torch.dtype) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ..errors import FormatError
-from ..files import tensor_from
+from ..files import open_archive, tensor_from
 from ..torch_internals import deserialize_program, serialized_dtype
 from .examples import read_tensors
 from .vetting import flatten_call, vet
@@ -23,18 +23,9 @@ def load_program(path: Path) -> tuple[ExportedProgram, tuple[Any, ...]]:
     """The program, on the CPU and with flat arguments and results, and its example inputs."""
     if not path.is_file():
         raise FormatError(f"There is no file {path}.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return _Reader(archive).read()
-    except FormatError as error:
-        raise FormatError(f"Cannot read {path}. {error}") from None
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:
-        raise FormatError(
-            f"Cannot read {path}. It is damaged, or `torch.export.save` of PyTorch "
-            f"{torch.__version__} did not write it ({type(error).__name__}: {str(error)[:300]})."
-        ) from error
+    writer = f"`torch.export.save` of PyTorch {torch.__version__}"
+    with open_archive(path, "read", writer) as archive:
+        return _Reader(archive).read()
 
 
 class _Reader:

@@ -9,11 +9,10 @@ import os
 import re
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from ..errors import EngineError, FormatError, FxTrtError
-from ..files import atomic
+from ..errors import EngineError, FormatError
+from ..files import atomic, open_archive
 from .cuda import require_version
 from .encoding import decode, encode
 from .engine import Engine
@@ -67,20 +66,8 @@ def load(path: str | os.PathLike[str], *, runtime: Runtime = "cuda") -> Compiled
 
     `runtime="reference"` needs a module that was compiled with it; it needs no TensorRT.
     """
-    # Once the file is open, an `OSError` comes from a damaged offset or a damaged compression.
-    with Path(path).open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                return _read(archive, runtime)
-        except FormatError as error:
-            raise FormatError(f"Cannot load {path}. {error}") from None
-        except (FxTrtError, MemoryError):
-            raise
-        except Exception as error:
-            raise FormatError(
-                f"Cannot load {path}. It is damaged, or `CompiledModule.save` did not write it "
-                f"({type(error).__name__}: {error})."
-            ) from error
+    with open_archive(path, "load", "`CompiledModule.save`") as archive:
+        return _read(archive, runtime)
 
 
 def _read(archive: zipfile.ZipFile, runtime: Runtime) -> CompiledModule:
