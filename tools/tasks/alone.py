@@ -52,6 +52,7 @@ def install_frameworks(package: Package, versions: str, python: str | None) -> E
 
     constraints, conda = pins(package.root), []
     if versions == "lowest":
+        needs += package.group("test-lowest")
         # The test group may bring torch, and an open range would pick a CUDA build.
         pinned_torch = [pin for pin in constraints if pin.startswith("torch==")]
         constraints = lowest_versions(package)
@@ -60,6 +61,9 @@ def install_frameworks(package: Package, versions: str, python: str | None) -> E
             constraints += pinned_torch
         elif has_conda_forge():
             conda = [torch[0].replace("torch", "pytorch-cpu", 1)]
+            # torchvision is compiled against one build of torch, so both come from one place.
+            if "torchvision" in needs:
+                conda.append("torchvision")
     stamp, wanted = environment.path / "wanted.txt", "\n".join([*needs, *constraints])
     if not (stamp.exists() and stamp.read_text() == wanted):
         environment.create(python, conda).install(*needs, constraints=constraints)
