@@ -69,7 +69,8 @@ def batches(digits: Digits) -> DataLoader[tuple[Tensor, ...]]:
 def train(normal: Digits, folder: Path) -> tuple[Detector, GraphLogger]:
     """Fit a detector, save `detector.ckpt`, and return it with the callback that has its graph."""
     L.seed_everything(0, verbose=False)
-    model, graph_logger = Detector(), GraphLogger(measure=True)
+    model = Detector()
+    graph_logger = GraphLogger(measure=True)
     trainer = L.Trainer(
         max_epochs=EPOCHS,
         accelerator="cpu",

@@ -12,7 +12,7 @@ from tools.demo.detector import ANY_BATCH
 
 class Engine(NamedTuple):
     report: fx_trt.Report
-    error: float  # The largest against PyTorch in float32, as a share of the output's peak.
+    error: float  # The largest difference from PyTorch's float32, as a share of the output's peak.
 
 
 def build(model: nn.Module, samples: Tensor, images: Tensor, path: Path) -> Engine:

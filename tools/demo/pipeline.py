@@ -49,7 +49,8 @@ class Results:
 def run(folder: Path) -> Results:
     folder.mkdir(parents=True, exist_ok=True)
     train, test = digits.load()
-    normal, images = train.without(ANOMALY), torch.from_numpy(test.images)
+    normal = train.without(ANOMALY)
+    images = torch.from_numpy(test.images)
 
     say("Training the Keras classifier with too high a learning rate, then with a good one")
     findings = classifier.diagnose(train, folder / "classifier-health.html")

@@ -20,7 +20,9 @@ def table(results: Results) -> list[list[str]]:
 
 
 def _rows(model: str, measure: str, quantized: Quantized) -> list[list[str]]:
-    before, after, result = quantized.before, quantized.after, quantized.result
+    before = quantized.before
+    after = quantized.after
+    result = quantized.result
     assert result.quantized_bytes is not None
     assert result.float_seconds is not None
     assert result.quantized_seconds is not None

@@ -50,7 +50,8 @@ def install_frameworks(package: Package, versions: str, python: str | None) -> E
         environment.install(*needs, "--upgrade", "--exact")
         return environment
 
-    constraints, conda = pins(package.root), []
+    constraints = pins(package.root)
+    conda = []
     if versions == "lowest":
         needs += package.group("test-lowest")
         # The test group may bring torch, and an open range would pick a CUDA build.
@@ -64,7 +65,8 @@ def install_frameworks(package: Package, versions: str, python: str | None) -> E
             # torchvision is compiled against one build of torch, so both come from one place.
             if "torchvision" in needs:
                 conda.append("torchvision")
-    stamp, wanted = environment.path / "wanted.txt", "\n".join([*needs, *constraints])
+    stamp = environment.path / "wanted.txt"
+    wanted = "\n".join([*needs, *constraints])
     if not (stamp.exists() and stamp.read_text() == wanted):
         environment.create(python, conda).install(*needs, constraints=constraints)
         stamp.write_text(wanted)
@@ -90,7 +92,8 @@ def install_beside(package: Package, environment: Environment) -> None:
 
 
 def run_readme(package: Package, environment: Environment) -> None:
-    versions, chosen = environment.distributions(), []
+    versions = environment.distributions()
+    chosen = []
     for example in readme.package_examples(package):
         if example.runs_beside(versions):
             chosen.append(example)

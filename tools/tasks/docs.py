@@ -55,7 +55,8 @@ class Pages:
             page = path.with_name(f"{path.name}.md")
             return self.write(page, f"# {path.name}\n\n{listing(path)}")
         if not (self.folder / name).exists():
-            self.write(path, "")  # Pages link to each other in circles.
+            # Pages link to each other in circles. The empty page marks this one as visited.
+            self.write(path, "")
             self.write(path, LINK.sub(lambda link: self._follow(link, path), read_text(path)))
         return name
 

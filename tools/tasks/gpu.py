@@ -16,7 +16,7 @@ def gpu_suites(chosen: Iterable[Package]) -> list[Suite]:
     """Return the suites that this Python has the frameworks for, and name the others."""
     suites = []
     for package in chosen:
-        # Other test files may import what a machine without a network cannot get.
+        # Collect only the files with the marker. Others may import packages that are missing here.
         tests = sorted(package.path.glob("tests/**/test_*.py"))
         files = tuple(path for path in tests if "pytest.mark.gpu" in read_text(path))
         search = os.pathsep.join([str(package.path / "src"), os.environ.get("PYTHONPATH", "")])
