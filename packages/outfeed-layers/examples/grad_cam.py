@@ -33,6 +33,6 @@ def drawn(row: np.ndarray) -> str:
     return "".join(2 * " .:-=+*#%@"[round(9 * value)] for value in row)
 
 
-print(f"{'the digit':20}what speaks for an 8")
+print(f"{'the digit':20}the evidence for an 8")
 for pixels, evidence in zip(eight[0, ..., 0], heat[0] / (heat.max() or 1), strict=True):
     print(f"{drawn(pixels):20}{drawn(evidence)}")

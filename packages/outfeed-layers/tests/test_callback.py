@@ -1,6 +1,7 @@
 """`OutfeedCallback`: tables, sinks and stopping at NaN."""
 
 import csv
+import subprocess
 import sys
 
 import keras
@@ -130,9 +131,28 @@ def test_an_interrupted_run_loses_no_record(tmp_path):
             raise KeyboardInterrupt
 
     model, stop = classifier(), keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)
-    with pytest.raises(KeyboardInterrupt), tap(model) as queue, NpzSink(tmp_path) as sink:
-        fit(model, batch_size=1, callbacks=[OutfeedCallback(queue, sinks=sink), stop])
-    assert [record.step for record in (*read_npz(tmp_path), *queue)] == list(range(15))
+    with pytest.raises(KeyboardInterrupt), tap(model) as queue:
+        fit(model, batch_size=1, callbacks=[OutfeedCallback(queue, sinks=NpzSink(tmp_path)), stop])
+    assert [record.step for record in read_npz(tmp_path)] == list(range(15))
+
+
+CRASHING_PROGRAM = """
+import keras, numpy, sys
+import outfeed_layers as ol
+
+queue, x = ol.OutfeedQueue(), numpy.ones((8, 1))
+model = keras.Sequential([keras.Input((1,)), ol.Outfeed(queue), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+crash = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: 1 / (batch - 2))
+model.fit(x, x, 1, callbacks=[ol.OutfeedCallback(queue, sinks=ol.NpzSink(sys.argv[1])), crash])
+"""
+
+
+@pytest.mark.backends("jax")  # The quickest to import.
+def test_a_program_that_crashes_leaves_all_its_records_in_the_sink(tmp_path):
+    command = [sys.executable, "-c", CRASHING_PROGRAM, tmp_path]
+    assert b"ZeroDivisionError" in subprocess.run(command, capture_output=True, check=False).stderr
+    assert [record.step for record in read_npz(tmp_path)] == [0, 1, 2]
 
 
 def test_stops_at_the_first_forward_inf(capsys):

@@ -167,8 +167,10 @@ def test_a_users_own_compiled_function_is_not_silent():
         from tensorflow import function as compiled
     with pytest.warns(OutfeedWarning, match="of your own"):
         close(compiled(lambda x: model(x))(X), forward(WEIGHTS, X)["classes"])
-    with pytest.raises(OutfeedError, match="of your own"):
+    model.predict_on_batch(X)
+    with pytest.raises(OutfeedError, match=r"incomplete.*of your own.*read it again"):
         queue.dequeue()
+    assert [record.phase for record in queue] == ["predict"]
 
 
 def test_a_custom_train_step_is_recorded():

@@ -113,6 +113,8 @@ def test_labels_and_weights_that_the_tap_cannot_see_are_reported():
         tap(model, weights=True, batch=True) as queue,
     ):
         step(X, Y)
+    with pytest.raises(OutfeedError, match=r"incomplete.*no Keras optimizer"):
+        queue.dequeue()
     (record,) = queue
     all_close([record["x"], record["y"]], [X, Y])
     with pytest.warns(OutfeedWarning, match="records no 'y'"), tap(model, batch=True):

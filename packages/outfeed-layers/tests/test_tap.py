@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from outfeed_layers import OutfeedError, OutfeedWarning, tap
+from outfeed_layers import OutfeedError, OutfeedWarning, probe, tap
 
 from .support import (
     BACKEND,
@@ -226,6 +226,11 @@ def test_a_layer_that_never_runs_is_reported():
         model.predict(X, verbose=0)
     with pytest.raises(OutfeedError, match="Nothing that feeds it was computed"):
         queue.dequeue()
+    with tap(model, ["spare", layers.Dense]) as queue:
+        model(X)
+    for read in (queue.dequeue, lambda: probe(model, X, filters="spare")):
+        with pytest.raises(OutfeedError, match=r"'spare'.*not call"):
+            read()
 
 
 @one_backend
@@ -385,6 +390,34 @@ def test_training_that_the_tap_did_not_see_is_reported():
         fit(model, callbacks=[late])
 
 
+@compiling_backends
+def test_a_loop_that_was_traced_before_the_tap_makes_the_queue_refuse_once():
+    model = classifier()
+    weights = model.trainable_weights
+    model.optimizer.build(weights)
+    ones = [keras.ops.ones(weight.shape) for weight in weights]
+    apply = JIT(lambda: model.optimizer.apply(ones))
+    descend = JIT(lambda values: [value - 0.1 for value in values])
+
+    def train():
+        if BACKEND == "tensorflow":
+            apply()
+            apply()
+        else:
+            for weight, value in zip(weights, descend([w.value for w in weights]), strict=True):
+                weight.assign(value)
+
+    train()
+    look = model if BACKEND == "tensorflow" else model.predict_on_batch
+    with pytest.warns(OutfeedWarning, match="@recorded"), tap(model) as queue:  # noqa: PT031
+        train()
+        look(X)
+    with pytest.raises(OutfeedError, match=r"incomplete.*@recorded"):
+        queue.dequeue()
+    (record,) = queue
+    close(record["hidden"], forward(model.get_weights(), X)["hidden"])
+
+
 def test_loading_weights_is_not_taken_for_training(tmp_path):
     trained, model = classifier(), classifier()
     fit(trained, X[:8], Y[:8], batch_size=4)
@@ -415,6 +448,9 @@ def test_loading_weights_is_not_taken_for_training(tmp_path):
         with warnings.catch_warnings(action="error", category=OutfeedWarning), tap(model):
             load()
         all_close(model.get_weights(), trained.get_weights())
+    with warnings.catch_warnings(action="error", category=OutfeedWarning), tap(model):
+        model.set_weights(WEIGHTS)
+        model.predict(X, verbose=0)  # On JAX, this assigns the weights back.
 
 
 @pytest.mark.backends("tensorflow", "torch")

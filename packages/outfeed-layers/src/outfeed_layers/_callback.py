@@ -1,5 +1,6 @@
 """The callback that drains a queue while the model runs."""
 
+import atexit
 import re
 import weakref
 from collections.abc import Iterable
@@ -28,13 +29,16 @@ if TYPE_CHECKING:
 _CHECKPOINTS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 _NOT_IN_METRIC_NAMES = re.compile(r"[^\w./ -]")  # MLflow refuses these.
 
+_unfinished: weakref.WeakSet["OutfeedCallback"] = weakref.WeakSet()  # Those in a run, with sinks.
+
 
 class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  # type: ignore[misc]
     """Drains a queue, prints a table of its values each epoch, and passes records to sinks.
 
     A row of a table pools all of the epoch's values, or with `OutfeedMode.LAST` shows the last
     step. `evaluate` and `predict` print one table at their end. Records from before the run go to
-    the sinks but not into the tables.
+    the sinks but not into the tables. If the run is cut short, the sinks get its last records when
+    the `tap` ends, or else when Python exits.
 
     Args:
         outfeed_queue: The queue to drain. Two callbacks of one run cannot share it.
@@ -199,9 +203,25 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
                 "each would miss the records that the other takes. Use one callback with all the "
                 "sinks, or give each a queue of its own."
             )
+        self._write_unread()
+        self._totals = tables.Totals()
+        self._newest = {}
+        self._reported = set()
+        if self._sinks:
+            _unfinished.add(self)
+
+    def _store_rest(self) -> None:
+        """Complete the sinks after a run that was cut short, of which Keras tells no callback."""
+        if self in _unfinished:
+            for record in self._newest.values():
+                self._write(record)
+            self._newest = {}
+            self._write_unread()
+            self._close_sinks()
+
+    def _write_unread(self) -> None:
         while (record := self._queue.buffer.take()) is not None:
             self._write(record)
-        self._totals, self._newest, self._reported = tables.Totals(), {}, set()
 
     def _drain(self, *, wait: bool) -> None:
         while (record := self._queue.buffer.take(wait=wait)) is not None:
@@ -239,6 +259,7 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
         return summaries
 
     def _close_sinks(self) -> None:
+        _unfinished.discard(self)
         for sink in self._sinks:
             sink.close()
 
@@ -311,3 +332,10 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
         every = self._queue.options.every
         doubt = f" With every={every}, it may have begun in an earlier step and another layer."
         return doubt if every > 1 else ""
+
+
+@atexit.register
+def _store_all() -> None:
+    """A queue that layers feed has no `with` block whose end could complete the sinks."""
+    for callback in list(_unfinished):
+        callback._store_rest()

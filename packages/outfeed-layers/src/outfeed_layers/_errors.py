@@ -17,7 +17,7 @@ class QueueFullError(OutfeedError):
 
 
 class OutfeedWarning(UserWarning):
-    """Training goes on, but some values are not in the queue. The message says which, and why."""
+    """Something was not recorded, checked or written, and training goes on."""
 
 
 class Unrecordable(Exception):

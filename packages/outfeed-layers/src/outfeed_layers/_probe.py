@@ -55,8 +55,8 @@ def probe(
         Values in half precision come as float32.
 
     Raises:
-        OutfeedError: If a filter matches no layer, if both `y` and `score` are given, or if `y`
-            is given and the model has no loss.
+        OutfeedError: If a filter matches no layer that the model calls, if both `y` and `score`
+            are given, or if `y` is given and the model has no loss.
         TypeError: If `model` is not a Keras model or layer, or `score` is not a function.
 
     Examples:
@@ -97,6 +97,7 @@ def _run(
     queue = QueueState(check_options())
     step = StepInfo([model], "call", whole_backward=True)
     observer = Observer(model, queue, filters, wanted)
+    observer.caller = "`probe`"
     queue.open_tap(observer)
     # The model's own queues are known, so that they record nothing of this call.
     recorder = Recorder(step, {queue, *wiring.queues_of(model)}, [queue])
@@ -117,7 +118,8 @@ def _run(
         else:
             objective(None)
         ((layout, parts),) = recorder.finish().items()
-    observer.warn_of_idle_filters("probe's call")
+    if message := observer.idle_filter("model"):
+        raise OutfeedError(message)
     return PendingRecord(layout, parts, 0, "call", None).open()
 
 

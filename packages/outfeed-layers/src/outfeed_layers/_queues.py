@@ -30,12 +30,12 @@ class OutfeedQueue(feed.Feeder):
 
     Args:
         outfeed_mode: `OutfeedMode.ALL` keeps every record, `LAST` only the newest.
-        statistics: Reduce each tensor on the device, and record its `Statistics` instead.
+        statistics: Record each tensor's `Statistics` in place of its values.
         phases: Which of "train", "evaluate", "predict" and "call" to record. None is all.
         every: Keep steps 0, `every`, 2 × `every` and so on of each phase.
         max_bytes: The most host memory that unread records may take.
-        overflow: Past `max_bytes`, "error" raises `QueueFullError` and loses nothing. "drop" lets
-            the oldest records go, which is counted and warned of.
+        overflow: Past `max_bytes`, "error" raises `QueueFullError` and loses nothing. "drop"
+            discards the oldest records, counts them in `dropped`, and warns once.
 
     Examples:
         >>> from outfeed_layers import OutfeedQueue
@@ -99,7 +99,7 @@ class OutfeedQueue(feed.Feeder):
             `{name: [one value per step]}`, which is empty if the records have all been read.
 
         Raises:
-            OutfeedError: If nothing has ever come. The message gives the reason.
+            OutfeedError: If nothing has ever come, and once if some steps went unrecorded.
         """
         values: dict[str, list[Any]] = {}
         for record in self:
@@ -115,14 +115,21 @@ class OutfeedQueue(feed.Feeder):
 
         Raises:
             ImportError: If pandas is not installed. The records then stay in the queue.
-            OutfeedError: If nothing has ever come. The message gives the reason.
+            OutfeedError: If nothing has ever come, and once if some steps went unrecorded.
         """
         return tables.records_to_frame(self)
 
     def __iter__(self) -> Iterator[Record]:
         """Take the records out one by one, oldest first. Raises as `dequeue` does."""
-        if not len(self) and (reason := self._state.why_empty()):
+        gap = self._state.diagnostics.gap
+        self._state.diagnostics.gap = None
+        if not len(self) and (reason := gap or self._state.why_empty()):
             raise OutfeedError(f"The outfeed queue is empty. {reason}")
+        if gap:
+            raise OutfeedError(
+                f"The outfeed queue is incomplete. {gap} To get the records that it does have, "
+                "read it again."
+            )
         return iter(self._state.buffer.take, None)
 
     def __len__(self) -> int:
@@ -152,12 +159,12 @@ class MaybeOutfeedQueue(OutfeedQueue):
         outfeed_mode: `OutfeedMode.ALL` keeps every record, `LAST` only the newest.
         filters: Parts of the names to keep. None keeps all names and `[]` none. In a model's
             step, a filter that matches no name is an error.
-        statistics: Reduce each tensor on the device, and record its `Statistics` instead.
+        statistics: Record each tensor's `Statistics` in place of its values.
         phases: Which of "train", "evaluate", "predict" and "call" to record. None is all.
         every: Keep steps 0, `every`, 2 × `every` and so on of each phase.
         max_bytes: The most host memory that unread records may take.
-        overflow: Past `max_bytes`, "error" raises `QueueFullError` and loses nothing. "drop" lets
-            the oldest records go, which is counted and warned of.
+        overflow: Past `max_bytes`, "error" raises `QueueFullError` and loses nothing. "drop"
+            discards the oldest records, counts them in `dropped`, and warns once.
 
     Examples:
         >>> from outfeed_layers import MaybeOutfeedQueue
@@ -227,7 +234,8 @@ class MaybeOutfeedQueue(OutfeedQueue):
         Raises:
             OutfeedError: If values were offered and lost. The message gives the reason.
         """
-        return self.dequeue() if len(self) or self._state.diagnostics.missed else None
+        diagnostics = self._state.diagnostics
+        return self.dequeue() if len(self) or diagnostics.missed or diagnostics.gap else None
 
 
 def check_queue(argument: str, queue: object, expected: type[OutfeedQueue] = OutfeedQueue) -> None:

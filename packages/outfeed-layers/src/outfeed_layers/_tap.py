@@ -14,7 +14,7 @@ from outfeed_layers._step import wiring
 from outfeed_layers._step.observer import Observer
 from outfeed_layers._step.recorder import Wanted
 from outfeed_layers._step.selection import Filters, check_layer_filters, check_model
-from outfeed_layers._step.unseen import warning_of_unseen_steps
+from outfeed_layers._step.unseen import noting_unseen_steps
 
 
 def tap(
@@ -45,7 +45,7 @@ def tap(
             is looked for in the layer's path. A layer takes itself, a class its instances, and a
             function the layers for which it returns True.
         gradients: In training, also record `<name>_grad`, the loss's gradient at the output.
-        statistics: Reduce each tensor on the device, and record its `Statistics` instead.
+        statistics: Record each tensor's `Statistics` in place of its values.
         batch: Also record the step's `x`, `y` and `sample_weight`, as far as it has them, and the
             model's output as `y_pred`.
         weights: In training, also record `<name>/<weight>_grad`, `_grad_norm`, `_norm` and
@@ -98,7 +98,7 @@ class _TapQueue(OutfeedQueue):
 
 
 class _Block(AbstractContextManager[OutfeedQueue]):
-    """What `tap` returns. Mistaken for the queue, it says how to get that."""
+    """What `tap` returns. If it is used as the queue, its errors say how to get the queue."""
 
     def __init__(self, model: Any, observer: Observer, queue: OutfeedQueue) -> None:
         self._model, self._observer, self._queue = model, observer, queue
@@ -114,7 +114,7 @@ class _Block(AbstractContextManager[OutfeedQueue]):
             self._observer.hook()
             self._queue._state.open_tap(self._observer, empty=not self._observer.layers)
             wiring.feeders_changed()
-            self._overrides.enter_context(warning_of_unseen_steps(self._model, self._queue._state))
+            self._overrides.enter_context(noting_unseen_steps(self._model, self._queue._state))
         except BaseException:
             self._detach(*sys.exc_info())
             raise
@@ -122,8 +122,11 @@ class _Block(AbstractContextManager[OutfeedQueue]):
 
     def __exit__(self, *error: Any) -> None:
         self._detach(*error)
+        reader = self._queue._state.reader
+        if reader and (callback := reader()):
+            callback._store_rest()
         if error[0] is None:
-            self._observer.warn_of_gaps()
+            self._observer.report_gaps()
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"The result of `tap` has no {name!r}. {NEEDS_WITH}")

@@ -6,7 +6,7 @@ import keras
 import pytest
 from keras import layers, ops
 
-from outfeed_layers import OutfeedWarning, recorded, tap
+from outfeed_layers import OutfeedError, OutfeedWarning, recorded, tap
 
 from ..support import BACKEND, FRAMEWORK, JIT, X, close
 
@@ -98,7 +98,7 @@ def test_losses_may_all_be_scaled_before_the_first_backward_pass():
         close(record[f"{name}_grad"], expected_gradient(record[name]))
 
 
-def test_a_gradient_with_two_scales_in_it_is_left_out():
+def test_a_gradient_with_two_scales_in_it_is_refused():
     model, (dense,) = parts("dense")
     first, second = scaler(4.0), scaler(8.0)
 
@@ -106,12 +106,27 @@ def test_a_gradient_with_two_scales_in_it_is_left_out():
         loss = error_of(model(X))
         return first.scale_loss(loss) + second.scale_loss(loss)
 
-    with (
-        pytest.warns(OutfeedWarning, match="no single loss scale"),
-        tap(model, gradients=True) as queue,
-    ):
+    with pytest.raises(OutfeedError, match="no single loss scale"), tap(model, gradients=True):
         recorded(model)(gradients_of)(both, dense)
-    assert list(queue.dequeue()) == ["dense"]
+
+
+@pytest.mark.backends("tensorflow")
+def test_weights_that_are_updated_in_a_branch_are_refused():
+    model, (dense,) = parts("dense")
+    optimizer = keras.optimizers.SGD()
+    optimizer.build(dense.weights)
+
+    def update(gradients):
+        optimizer.apply(gradients, dense.weights)
+        return 0
+
+    @recorded(model, jit=JIT)
+    def step(x):
+        gradients = gradients_of(lambda: error_of(model(x)), dense)
+        ops.cond(x[0, 0] > 0, lambda: update(gradients), lambda: 0)
+
+    with pytest.raises(OutfeedError, match="leave out `weights=True`"), tap(model, weights=True):
+        step(X)
 
 
 def test_a_scale_that_the_step_multiplies_in_itself_is_divided_out():

@@ -14,7 +14,6 @@ from outfeed_layers import (
     OutfeedError,
     OutfeedOptimizer,
     OutfeedQueue,
-    OutfeedWarning,
     tap,
 )
 
@@ -289,16 +288,15 @@ class TwoNames(keras.Model):
 def test_work_in_place_through_a_second_name_trains_as_without_a_tap(same, changed):
     plain, tapped, checked = (TwoNames(same(name="same"), changed) for _ in range(3))
     plain.train_on_batch(X[:4], X[:4])
-    with (
-        pytest.warns(OutfeedWarning, match="gradient of 'same'.* shares its memory"),
-        tap(tapped, gradients=True) as queue,
-    ):
+    refused = pytest.raises(OutfeedError, match=r"gradient of 'same'.* shares its memory")
+    with refused, tap(tapped, gradients=True):
+        tapped.train_on_batch(X[:4], X[:4])
+    with tap(tapped, [tapped.first, tapped.last], gradients=True) as queue:
         tapped.train_on_batch(X[:4], X[:4])
     checked.fit(X[:4], X[:4], shuffle=False, verbose=0, callbacks=[HealthCheck(verbose=False)])
     all_close(tapped.get_weights(), plain.get_weights())
     all_close(checked.get_weights(), plain.get_weights())
     (record,) = queue
-    assert "same_grad" not in record
     close(record[f"{tapped.first.name}_grad"], X[:4] / 2)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from outfeed_layers import Outfeed, OutfeedError, OutfeedQueue, OutfeedWarning, tap
+from outfeed_layers import Outfeed, OutfeedError, OutfeedQueue, OutfeedWarning, probe, tap
 
 from ..support import RATE, WEIGHTS, X, Y, all_close, classifier, close, compiling_backends, replay
 
@@ -49,8 +49,7 @@ def test_tapping_everything_takes_an_rnn_as_a_whole():
     each = layers.TimeDistributed(layers.Dense(1, name="inside"), name="each")
     model = keras.Sequential([keras.Input((3, 5)), recurrent, each])
     model.compile(keras.optimizers.SGD(0.0), lambda y_true, y_pred: ops.sum(y_pred))
-    warned = pytest.warns(OutfeedWarning, match="leaves out 'each/inside' in the loop of 'each'")
-    with warned, tap(model, gradients=True) as queue:
+    with tap(model, gradients=True) as queue:
         model.train_on_batch(SEQUENCES, SEQUENCES)
     (record,) = queue
     assert list(record) == ["rnn", "each", "each_grad", "rnn_grad"]
@@ -77,12 +76,40 @@ def test_a_layer_shared_with_a_loop_is_recorded_outside_it(loop_first):
 
     model = Shared()
     model(SEQUENCES)
-    warned = pytest.warns(OutfeedWarning, match="calls of 'dense' in the loop of 'each'")
-    with warned, tap(model, "dense") as queue:
+    refused = pytest.raises(OutfeedError, match="cannot record 'dense' in the loop of 'each'")
+    with refused, tap(model, "dense"):
+        model.predict_on_batch(SEQUENCES)
+    with tap(model, ["dense", "each"]) as queue:
         model.predict_on_batch(SEQUENCES)
     (record,) = queue
-    assert list(record) == ["dense"]
+    assert list(record) == ["each", "dense"]
+    close(record["each"], SEQUENCES @ model.get_weights()[0])
     close(record["dense"], SEQUENCES[:, 0] @ model.get_weights()[0])
+
+
+def test_layers_deep_in_a_loop_are_refused_unless_the_loop_is_recorded():
+    body = keras.Sequential([layers.Dense(2, name="deep")], name="body")
+    each = layers.TimeDistributed(body, name="each")
+    model = keras.Sequential([keras.Input((3, 5)), each, layers.Dense(1, name="last")])
+    with pytest.raises(OutfeedError, match="Add 'each' to `filters`"):
+        probe(model, SEQUENCES, filters=layers.Dense)
+    with pytest.warns(OutfeedWarning, match="`probe` leaves out 'each/body/deep' in the loop"):
+        assert list(probe(model, SEQUENCES)) == ["x", "each", "last", "y_pred"]
+
+
+@compiling_backends
+def test_a_shared_layer_with_a_call_that_cannot_be_recorded_is_refused():
+    class Twice(Rematerialised):
+        def call(self, x):
+            return self.inner(super().call(x))
+
+    model = classifier(Twice())
+    with (
+        pytest.warns(OutfeedWarning, match="out 'inner'"),
+        pytest.raises(OutfeedError, match="One call of the shared layer 'inner'"),
+        tap(model),
+    ):
+        model.predict_on_batch(X)
 
 
 def test_an_outfeed_in_a_cell_is_refused():
@@ -194,3 +221,5 @@ def test_ragged_and_string_outputs():
         model(text)
     (record,) = queue
     assert {name: value.tolist() for name, value in record.items()} == {"count": [2, 1]}
+    with pytest.warns(OutfeedWarning, match="leaves out 'x', which is of type string"):
+        assert list(probe(model, text, filters="count")) == ["count", "y_pred"]

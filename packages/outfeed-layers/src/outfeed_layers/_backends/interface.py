@@ -48,8 +48,8 @@ class Guard:
     """What a probe on a layer's output needs if later code changes that output in place."""
 
     others: Any  # The layer's inputs and its other outputs, whose memory the output may share.
-    leave_out: Callable[[], None]  # The gradient cannot be known.
-    refuse: Callable[[], None]  # The probe would change the weights' gradients.
+    on_unknown_gradient: Callable[[], None]  # Called if the output's gradient cannot be known.
+    on_harm: Callable[[], None]  # Called if the probe would change the weights' gradients.
     until_step_ends: "ExitStack[bool | None]"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import keras
 from keras.src.trainers.data_adapters import data_adapter_utils
 
@@ -42,6 +43,13 @@ def out_shardings(model: Any, phase: Phase) -> Any:
 def is_batch_list(data: Any) -> bool:
     """Whether `data` lists batches of unequal shapes, instead of stacking equal ones."""
     return isinstance(data, data_adapter_utils.PartialBatchList)
+
+
+def held_array(variable: Any) -> Any:
+    """The variable's array. None while a step has taken it, or if it was donated or is traced."""
+    array = variable._value
+    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    return array if is_concrete and not array.is_deleted() else None
 
 
 def restore_state(model: Any, phase: Phase, state: Any) -> None:

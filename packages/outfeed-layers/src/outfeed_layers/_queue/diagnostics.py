@@ -6,19 +6,21 @@ from outfeed_layers._errors import OutfeedWarning, listing
 
 
 class Diagnostics:
-    """Unless `aloud`, warnings are only collected."""
+    """Collects each warning once, and also emits it if `aloud` is true."""
 
     def __init__(self, *, aloud: bool = True) -> None:
         self.expecting = False  # A layer, optimizer or tap is going to enqueue.
         self.received = False
         self.missed: str | None = None  # Why a value offered since the last record was lost.
+        self.gap: str | None = None  # Why records are missing. The next read raises this.
         self.missed_fit = False  # Whether `fit` has run a step that was not wrapped for it.
-        self.offered: dict[str, None] = {}  # The names that were held against the filters.
+        self.offered: dict[str, None] = {}  # The names that were compared with the filters.
         self.warnings: list[str] = []
         self._aloud = aloud
 
-    def miss(self, reason: str) -> None:
-        self.missed = reason
+    def note_gap(self, reason: str) -> None:
+        """Warn now, so that training goes on, and have the next read of the queue raise."""
+        self.gap = reason
         self.warn_once(reason)
 
     def warn_once(self, message: str) -> None:
@@ -28,7 +30,7 @@ class Diagnostics:
                 warnings.warn(message, OutfeedWarning, stacklevel=2)
 
     def unmatched(self, filters: tuple[str, ...] | None) -> list[str]:
-        """The filters that no offered name contains. None are, before any name is offered."""
+        """The filters that no offered name contains. Empty until a name has been offered."""
         if not self.offered:
             return []
         return [text for text in filters or () if not any(text in name for name in self.offered)]

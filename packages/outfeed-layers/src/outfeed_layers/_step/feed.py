@@ -93,7 +93,10 @@ def reaches_host(queue: QueueState) -> bool:
     if call_stack.exporting() or _is_build_pass():
         return False
     if tensors.tracing():
-        queue.diagnostics.miss(_UNWRAPPED)
+        queue.diagnostics.missed = _UNWRAPPED
+        queue.diagnostics.warn_once(_UNWRAPPED)
+        if "call" in queue.options.phases:
+            queue.diagnostics.gap = _UNWRAPPED
         return False
     return True
 

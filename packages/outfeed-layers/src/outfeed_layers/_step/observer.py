@@ -15,14 +15,19 @@ from outfeed_layers._queue.state import QueueState
 from outfeed_layers._step import attention, layer_hook
 from outfeed_layers._step.names import named_leaves, with_leaves
 from outfeed_layers._step.recorder import Recorder, StepObserver, Wanted
-from outfeed_layers._step.selection import LOOPS, Filter, NamedLayer, describe, select
+from outfeed_layers._step.selection import LOOPS, Filter, NamedLayer, body_of, describe, select
 
 _BATCH_NAMES = {"x", "y", "sample_weight", "y_pred"}
 _ONLY_TENSORS = "Only tensors can be recorded, alone or in lists, tuples and dicts."
+_TRACED_EARLIER = (
+    "A layer inside a `tf.function` or `jax.jit` that was traced before the tap is not seen."
+)
 
 
 class Observer(StepObserver):
     """The layer hooks call `before`, `around` and `after`; the recorder tells it of steps."""
+
+    caller = "`tap`"  # How messages name what the user called.
 
     def __init__(
         self, model: Any, queue: QueueState, filters: tuple[Filter, ...] | None, wanted: Wanted
@@ -47,12 +52,15 @@ class Observer(StepObserver):
         """Whether to record the layer's output with its second axis last."""
         return False
 
-    def refuse(self, name: str, reason: Unrecordable, part: str = "output") -> None:
-        """Raise for a layer that was asked for by a filter, and else leave that part out."""
-        if self._filters is not None and not self.on_demand:
-            raise OutfeedError(f"The {part} of {name!r} {reason}") from None
-        what = repr(name) if part == "output" else f"the {part} of {name!r}"
-        self.queue.diagnostics.warn_once(f"`tap` leaves out {what}, which {reason}")
+    def refuse(self, error: str, what: str) -> None:
+        """Raise `error`, since something that was asked for cannot be recorded.
+
+        A subclass that must not stop the training reports `what` as left out instead.
+        """
+        raise OutfeedError(error) from None
+
+    def leave_out(self, what: str) -> None:
+        self.queue.diagnostics.warn_once(f"{self.caller} leaves out {what}")
 
     def hook(self) -> None:
         if self._model.built and not self._complete:
@@ -89,7 +97,8 @@ class Observer(StepObserver):
         if layer is self._model and self.wanted.batch and recorder.batch is None:
             self.record("x", args[0] if len(args) == 1 else args, recorder, gradient=False)
         if isinstance(layer, LOOPS):
-            self._warn_of_loop(layer)
+            inside = [each for each in self._in_loops if each.loop and each.loop.layer is layer]
+            self._skip_loop(layer, inside)
         elif recorder.loops:
             return
         if (named := self._attention.get(id(layer))) is not None:
@@ -111,16 +120,13 @@ class Observer(StepObserver):
         if (named := self.layers.get(id(layer))) is None:
             return outputs
         if recorder.loops:
-            self.queue.diagnostics.warn_once(
-                f"`tap` leaves out the calls of {named.key!r} in the loop of "
-                f"{recorder.loops[0].name!r}, because values cannot leave a compiled loop."
-            )
+            self._skip_loop(recorder.loops[0], [named])
             return outputs
         self._ran.add(id(layer))
         leaves = [leaf for _, leaf in named_leaves("", outputs)]
         if leaves and not any(map(keras.ops.is_tensor, leaves)):
             reason = Unrecordable(f"is of type {type(leaves[0]).__name__}. {_ONLY_TENSORS}")
-            self.refuse(named.key, reason)
+            self._skip_output(named.key, reason, recorder)
             return outputs
         move_channels = self.moves_channels(layer)
         return self.record(named.key, outputs, recorder, move_channels=move_channels, inputs=inputs)
@@ -156,9 +162,17 @@ class Observer(StepObserver):
             try:
                 recorder.add(self.queue, name, leaf)
             except Unrecordable as reason:
-                self.queue.diagnostics.warn_once(f"`tap` leaves out {name!r}, which {reason}")
+                self.leave_out(f"{name!r}, which {reason}")
 
     def end_step(self, recorder: Recorder) -> None:
+        for (queue, name), reason in recorder.left_out.items():
+            # The recorded calls would get the numbers of those that were left out.
+            if queue is self.queue and recorder.holds(queue, name):
+                self.refuse(
+                    f"One call of the shared layer {name!r} {reason} Leave {name!r} out with "
+                    "`filters`.",
+                    f"a call of {name!r}, which {reason}",
+                )
         if (
             self.wanted.batch
             and recorder.phase == "train"
@@ -168,20 +182,22 @@ class Observer(StepObserver):
                 "`tap` does not know the labels of a step of your own, so it records no 'y'. Call "
                 "`queue.enqueue({'y': y})` in the step."
             )
-        if recorder.phase != "call":
-            self.warn_of_idle_filters(f"{recorder.phase} step")
+        if recorder.phase != "call" and (message := self.idle_filter(f"{recorder.phase} step")):
+            self.queue.diagnostics.warn_once(message)
 
-    def warn_of_idle_filters(self, step: str) -> None:
+    def idle_filter(self, step: str) -> str | None:
+        """A message on the first filter whose layers have not been called, if there is one."""
         if len(self._ran) == len(self.layers):
-            return
+            return None
         for wanted in self._filters or ():
             matched = [named for named in self.layers.values() if named.matches(wanted)]
             if not any(id(named.layer) in self._ran for named in matched):
-                self.queue.diagnostics.warn_once(
+                return (
                     f"The filter {describe(wanted)} matches {listing(n.key for n in matched)}, "
                     f"which the {step} does not call, so it records nothing. "
                     f"{_TRACED_EARLIER}"
                 )
+        return None
 
     def weight_name(self, variable: Any) -> str | None:
         """`<layer>/<weight>` for a weight of a tapped layer."""
@@ -189,22 +205,27 @@ class Observer(StepObserver):
         self._weights_seen |= name is not None
         return name[1] if name else None
 
-    def warn_of_gaps(self) -> None:
+    def report_gaps(self) -> None:
         """Say at the end what was asked for and never came."""
         queue, wanted = self.queue, self.wanted
         if not queue.diagnostics.received:
             return
         if (wanted.gradients or wanted.weights) and not queue.schedule.steps("train"):
             queue.diagnostics.warn_once(
-                "`tap` recorded no gradients, because no training step ran. They come from `fit`, "
-                "`train_on_batch` and a step of your own under `@recorded(model)`. For one look "
-                "without training, use `probe`."
+                f"{self.caller} recorded no gradients, because no training step ran. They come "
+                "from `fit`, `train_on_batch` and a step of your own under `@recorded(model)`. For "
+                "one look without training, use `probe`."
             )
         elif wanted.weights and not self._weights_seen:
-            queue.diagnostics.warn_once(
-                "`tap` recorded no weights, because no Keras optimizer was given a weight of the "
-                "tapped layers."
+            message = (
+                f"{self.caller} recorded no weights, because no Keras optimizer was given a weight "
+                "of the tapped layers."
             )
+            queue.diagnostics.warn_once(message)
+            if any(named.layer.trainable_weights for named in self.layers.values()):
+                queue.diagnostics.gap = message
+        if message := self.idle_filter("model"):
+            queue.diagnostics.gap = message
         idle = [
             named.key
             for named in self.layers.values()
@@ -214,8 +235,8 @@ class Observer(StepObserver):
         ]
         if idle and self._filters is None:
             queue.diagnostics.warn_once(
-                f"`tap` recorded nothing of {listing(idle)}, which no recorded step called. "
-                f"{_TRACED_EARLIER}"
+                f"{self.caller} recorded nothing of {listing(idle)}, which no recorded step "
+                f"called. {_TRACED_EARLIER}"
             )
 
     def _record_tensor(
@@ -228,10 +249,7 @@ class Observer(StepObserver):
         move_channels: bool,
     ) -> Any:
         if not keras.ops.is_tensor(tensor):
-            self.queue.diagnostics.warn_once(
-                f"`tap` leaves out {name!r}, which is of type {type(tensor).__name__}. "
-                f"{_ONLY_TENSORS}"
-            )
+            self.leave_out(f"{name!r}, which is of type {type(tensor).__name__}. {_ONLY_TENSORS}")
             return tensor
         probed = gradient and tensors.differentiable(tensor)
         if tensors.recomputing():
@@ -243,7 +261,7 @@ class Observer(StepObserver):
             )
             return recorder.probe(self.queue, name, tensor, others=others) if probed else tensor
         except Unrecordable as reason:
-            self.refuse(name, reason)
+            self._skip_output(name, reason, recorder)
             return tensor
 
     def _attend(
@@ -283,17 +301,43 @@ class Observer(StepObserver):
             derived = weights, functools.partial(attention.map_gradient, value)
             return recorder.probe(self.queue, name, output, derived) if probed else output
         except Unrecordable as reason:
-            self.refuse(named.key, reason)
+            self._skip_output(named.key, reason, recorder)
             return output
 
-    def _warn_of_loop(self, layer: Any) -> None:
-        if lost := [
-            named.key for named in self._in_loops if named.loop and named.loop.layer is layer
-        ]:
-            self.queue.diagnostics.warn_once(
-                f"`tap` leaves out {listing(lost)} in the loop of {layer.name!r}, because values "
-                f"cannot leave a compiled loop. The output of {layer.name!r} itself can be tapped."
-            )
+    def _skip_output(self, name: str, reason: Unrecordable, recorder: Recorder) -> None:
+        """An output that cannot be recorded is an error if a filter chose its layer."""
+        what = f"{name!r}, which {reason}"
+        if self.wanted.batch and name.partition("/")[0] in _BATCH_NAMES:
+            self.leave_out(what)
+        elif self._filters is None:
+            recorder.left_out[self.queue, name] = reason
+            self.leave_out(what)
+        else:
+            self.refuse(f"The output of {name!r} {reason}", what)
+
+    def _skip_loop(self, loop: Any, inside: list[NamedLayer]) -> None:
+        """Chosen layers that run in a loop are an error, unless the loop itself is recorded."""
+        is_recorded = self._filters is None or id(loop) in self.layers
+        if is_recorded:
+            inside = [named for named in inside if not self._is_recorded_with(loop, named)]
+        if not inside:
+            return
+        what = (
+            f"{listing(named.key for named in inside)} in the loop of {loop.name!r}, because "
+            "values cannot leave a compiled loop."
+        )
+        if is_recorded:
+            self.leave_out(f"{what} It records the output of {loop.name!r}.")
+        else:
+            remedy = f"Add {loop.name!r} to `filters` to record its output, or narrow the filter."
+            self.refuse(f"{self.caller} cannot record {what} {remedy}", what)
+
+    def _is_recorded_with(self, loop: Any, named: NamedLayer) -> bool:
+        """Whether the layer is the body of a loop, so that the loop's output stands for its own."""
+        is_distributed = isinstance(loop, keras.layers.TimeDistributed)
+        if is_distributed and self.wanted.pre_activations and _has_activation(named.layer):
+            return False
+        return named.layer is body_of(loop) or named.layer is body_of(named.parent)
 
     def _select(self) -> None:
         self._complete = self._model.built
@@ -326,11 +370,6 @@ class Observer(StepObserver):
             for path, variable in _weights_by_path(named.layer):
                 names[id(variable)] = (named.key, f"{named.key}/{path}")
         return names
-
-
-_TRACED_EARLIER = (
-    "A layer is not seen either inside a `tf.function` or `jax.jit` that was traced before the tap."
-)
 
 
 def _weights_by_path(layer: Any) -> Iterator[tuple[str, Any]]:

@@ -95,15 +95,20 @@ class _Probe:
     name: str
     value: Any  # None once a gradient has come.
 
-    def leave_out(self) -> None:
+    def refuse_gradient(self, reason: object) -> None:
         self.value = None
-        reason = Unrecordable(
+        self.queue.observer.refuse(
+            f"The gradient of {self.name!r} {reason}",
+            f"the gradient of {self.name!r}, which {reason}",
+        )
+
+    def refuse_shared_memory(self) -> None:
+        self.refuse_gradient(
             "cannot be known: the output shares its memory with the layer's input or another "
             f"output, and later code changes that memory in place. {_NOT_IN_PLACE}"
         )
-        self.queue.observer.refuse(self.name, reason, "gradient")
 
-    def refuse(self) -> None:
+    def refuse_frozen(self) -> None:
         raise OutfeedError(
             f"The output of {self.name!r} shares its memory with another tensor, and later code "
             "changes that memory in place. No trainable weight comes before it, so its gradient "
@@ -126,6 +131,7 @@ class Recorder:
         self.loss_scales = LossScales()
         self.update_flags: dict[QueueState, Any] = {}
         self.sent: set[QueueState] = set()
+        self.left_out: dict[tuple[QueueState, str], Unrecordable] = {}  # By queue and name.
         self.loops: list[Any] = []  # The RNN and TimeDistributed layers that are running.
         # For each functional model that is running: when it began, and its call as written.
         self.position: list[int] = []
@@ -210,11 +216,13 @@ class Recorder:
                 gradient = derived[1](gradient) if derived else gradient
                 self._add_gradient(queue, name, gradient, scale)
             except Unrecordable as reason:
-                queue.observer.refuse(name, reason, "gradient")
+                probe.refuse_gradient(reason)
 
         guard = None
         if others is not None:
-            guard = Guard(others, probe.leave_out, probe.refuse, self._until_step_ends)
+            guard = Guard(
+                others, probe.refuse_shared_memory, probe.refuse_frozen, self._until_step_ends
+            )
         return tensors.probe(tensor, self._anchor_for(queue, tensor), report, guard)
 
     def probe_again(self, queue: QueueState, tensor: Any) -> Any:

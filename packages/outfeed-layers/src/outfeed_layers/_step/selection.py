@@ -27,7 +27,7 @@ class NamedLayer:
     layer: Any
     path: str
     parent: Any
-    loop: "NamedLayer | None"  # The loop outside which the model does not use this layer.
+    loop: "NamedLayer | None"  # Set if the model uses the layer only inside this loop.
     key: str = ""
 
     def matches(self, wanted: Filter) -> bool:
@@ -89,9 +89,14 @@ def select(model: Any, filters: tuple[Filter, ...] | None) -> Selection:
     def matching(layers: list[NamedLayer]) -> list[NamedLayer]:
         return [each for each in layers if filters is None or any(map(each.matches, filters))]
 
-    # An RNN's output is that of its cell, so nothing is lost with the cell.
-    lost = [each for each in looped if each.layer is not getattr(each.parent, "cell", None)]
-    return Selection([*reachable, *looped], matching(reachable), matching(lost))
+    return Selection([*reachable, *looped], matching(reachable), matching(looped))
+
+
+def body_of(loop: Any) -> Any:
+    """An RNN's cell or a `TimeDistributed`'s layer, whose outputs the loop returns."""
+    if isinstance(loop, keras.layers.RNN):
+        return loop.cell
+    return loop.layer if isinstance(loop, keras.layers.TimeDistributed) else None
 
 
 def describe(wanted: Filter) -> str:

@@ -11,11 +11,14 @@ from outfeed_layers._backends import tensors
 from outfeed_layers._compat import keras_layers, keras_optimizers
 from outfeed_layers._queue.state import QueueState
 
-_REMEDY = "A step of your own needs `@recorded(model)`, with `jit=...` if it is compiled."
+_REMEDY = (
+    "A step of your own needs `@recorded(model)`, with `jit=...` if it is compiled. If you want no "
+    "records of training, leave 'train' out of `phases`."
+)
 
 
 @contextmanager
-def warning_of_unseen_steps(model: Any, queue: QueueState) -> Iterator[None]:
+def noting_unseen_steps(model: Any, queue: QueueState) -> Iterator[None]:
     if "train" not in queue.options.phases or tensors.tracing():
         yield
         return
@@ -23,16 +26,17 @@ def warning_of_unseen_steps(model: Any, queue: QueueState) -> Iterator[None]:
     with tensors.watch_training(model.trainable_weights, counter) as training:
         yield
     seen = queue.schedule.steps("train")
-    if "call" in queue.options.phases and queue.schedule.steps("call"):
-        return  # The calls of an eager loop are recorded as they are.
+    calls = queue.schedule.steps("call") if "call" in queue.options.phases else 0
+    if calls and seen + calls >= training.steps:
+        return  # An eager loop calls the model in each step, and those calls were recorded.
     if queue.diagnostics.missed_fit:
         return
     # A step of the user's own may call its optimizer several times.
     if training.steps > seen and (not seen or keras_layers.has_stock_step(model)):
-        queue.diagnostics.warn_once(
+        queue.diagnostics.note_gap(
             f"The optimizer took {training.steps} steps during the tap, which saw {seen}. {_REMEDY}"
         )
     elif training.has_run and not seen:
-        queue.diagnostics.warn_once(
-            f"The model was trained during the tap, which saw no training step. {_REMEDY}"
+        queue.diagnostics.note_gap(
+            f"The model was updated during the tap, which saw no training step. {_REMEDY}"
         )

@@ -47,8 +47,12 @@ def begin_update(
             for at, name in names.items():
                 before = recorder.capture((values or variables)[at])
                 weights.append((queue, name, at, before, tensors.norm(before)))
-        except Unrecordable as reason:
-            queue.diagnostics.warn_once(f"`tap` leaves out the weights, whose update {reason}")
+        except Unrecordable:
+            observer.refuse(
+                "The optimizer updates the weights inside a loop or a branch, and values cannot "
+                "leave those. To tap such a step, leave out `weights=True`.",
+                "the weights, because the optimizer updates them inside a loop or a branch.",
+            )
 
     @tensors.uncompiled
     def end_update(new_values: Sequence[Any] | None) -> None:

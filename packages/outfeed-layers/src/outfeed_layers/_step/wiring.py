@@ -205,8 +205,8 @@ def _warn_if_unrecorded(callbacks: Any, batch: int, logs: Any = None) -> None:
         is_tap = queue.observer and not queue.observer.on_demand
         if is_tap and "train" in queue.options.phases:
             queue.diagnostics.missed_fit = True
-            queue.diagnostics.warn_once(
-                "`fit` is running training steps that the tap does not see. Open the tap before "
+            queue.diagnostics.note_gap(
+                "`fit` runs training steps that the tap does not see. Open the tap before "
                 "`fit` begins. An override of `make_train_function` has to call `super()`."
             )
 

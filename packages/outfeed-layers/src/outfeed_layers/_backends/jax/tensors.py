@@ -11,8 +11,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from numpy.typing import NDArray
 
-from outfeed_layers._backends.interface import NESTED, Guard, P, R, Report, Training, wrong_type
+from outfeed_layers._backends.interface import NESTED, Guard, P, R, Report, wrong_type
 from outfeed_layers._backends.jax.summary import summarise as summarise
+from outfeed_layers._backends.jax.training import watch_training as watch_training
 from outfeed_layers._compat import jax_tracers, keras_layers
 from outfeed_layers._errors import Unrecordable
 
@@ -88,11 +89,6 @@ def probe(tensor: Any, anchor: Any, report: Report, guard: Guard | None = None) 
     stand_in = identity(tensor, anchor)
     keras_layers.copy_mask(tensor, stand_in)
     return stand_in
-
-
-def watch_training(weights: list[Any], counter: Any) -> AbstractContextManager[Training]:
-    """A step of the user's own trains copies of the values, and leaves the variables alone."""
-    return nullcontext(Training())
 
 
 def backward_pass_patches() -> list[AbstractContextManager[None]]:

@@ -62,7 +62,7 @@ def _watch_view(view: torch.Tensor, report: Report, guard: Guard | None) -> None
         return
     was_changed = _change_detector(view)
     is_shared = _is_shared(view, guard) or _has_repeats(view, owner)
-    leave_out = guard.leave_out if guard else None
+    on_unknown_gradient = guard.on_unknown_gradient if guard else None
     owner_layout = owner.shape, owner.stride()
     layout = view.shape, view.stride(), view.storage_offset() - owner.storage_offset()
 
@@ -73,8 +73,8 @@ def _watch_view(view: torch.Tensor, report: Report, guard: Guard | None) -> None
     def at_owner(gradient: torch.Tensor, backward_pass: Hashable) -> None:
         if not was_changed():
             return
-        if is_shared and leave_out:
-            leave_out()
+        if is_shared and on_unknown_gradient:
+            on_unknown_gradient()
         else:
             whole = gradient.new_empty_strided(*owner_layout).copy_(gradient)
             report(whole.as_strided(*layout), backward_pass)
@@ -92,7 +92,7 @@ def _watch_other_names(
     """
     was_changed = _change_detector(tensor)
     is_shared = _is_shared(tensor, guard)
-    refuse = guard.refuse
+    on_harm = guard.on_harm
     changed_when_freed: list[bool] = []
     owner = weakref.ref(
         torch_autograd.owner_of(tensor), lambda _: changed_when_freed.append(was_changed())
@@ -101,7 +101,7 @@ def _watch_other_names(
     def check(*_: Any) -> None:
         has_other_name = is_shared or owner() is not None
         if (has_other_name and was_changed()) or any(changed_when_freed):
-            refuse()
+            on_harm()
 
     _on_gradient(stand_in, check)
     # The loss may read the other name alone.

@@ -61,9 +61,16 @@ class Sampling(Schedule):
 
 
 class Overview(Observer):
-    """Takes Keras's own layers whole and with their channels last, and refuses nothing."""
+    """Records Keras's own layers as a whole, with their channels last.
 
+    What it cannot record goes into the report as not checked, and never stops the training.
+    """
+
+    caller = "HealthCheck"
     on_demand = True
+
+    def refuse(self, error: str, what: str) -> None:
+        self.leave_out(what)
 
     def takes(self, named: NamedLayer) -> bool:
         """Neither a nested model, whose output is its last layer's, nor a part of a stock layer."""

@@ -119,10 +119,8 @@ class Session:
         progress.ended = ended
         run.last_loss = progress.epoch_losses[-1] if progress.epoch_losses else None
         if ended:
-            self._overview.warn_of_gaps()
-        run.notes = [
-            note.replace("`tap`", "HealthCheck") for note in self._samples.diagnostics.warnings
-        ]
+            self._overview.report_gaps()
+        run.notes = list(self._samples.diagnostics.warnings)
         # An interrupted step, or the end of data of unknown length, begins and does not run.
         if self._executions > monitor.steps + len(progress.epoch_ends) + 1 or (
             ended and self._executions and not monitor.steps
