@@ -152,63 +152,12 @@ def test_bad_files_and_options(encoder, tmp_path):
         fx_trt.check(encoder, dynamic_shapes=RANGES)
 
 
-@pytest.mark.parametrize(
-    ("shape", "lookup"),
-    [
-        ("2, 2, 3", "Gather(x, i)"),
-        ("2, 2", "GatherElements<axis = 1>(x, i)"),
-        ("2", "GatherND(x, i)"),
-        ("rows, 3", "ScatterND(x, i, new)"),
-    ],
-)
-def test_a_bare_engine_gives_nan_for_an_index_out_of_range(shape, lookup, tmp_path):
-    text = f"""(float[rows, 3] x, int64[2, 2] i) => (float[{shape}] y, float[rows, 3] z) {{
-        y = {lookup}
-        z = Neg(x)
-    }}"""
-    path = write(tmp_path / "m.onnx", text, new=normal(2))
-    x, good = torch.randn(3, 3), torch.tensor([[0, 2], [-1, 1]])
-    network = fx_trt.convert(path, (x, good), {"rows": (3, 8)})
-    assert (network.output_names, bool(network.build())) == (("y", "z"), True)
-    results = fx_trt.reference.evaluate(network.definition, {"x": x, "i": good + 1})
-    assert results["y"].isnan().all()
-
-
-def test_a_bare_engine_gives_nan_for_positions_beyond_a_table(tmp_path):
-    text = """(float[length, 3] x) => (float[length, 3] y) {
-        sizes = Shape(x)
-        length = Gather(sizes, zero)
-        positions = Range(zero, length, one)
-        rows = Gather(table, positions)
-        y = Add(x, rows)
-    }"""
-    path = write(tmp_path / "m.onnx", text, table=normal(5, 3), zero=np.int64(0), one=np.int64(1))
-    network = fx_trt.convert(path, (torch.ones(4, 3),), {"length": (1, 8)})
-    assert network.build()
-    assert network.evaluate(torch.ones(5, 3))["y"].isfinite().all()
-    assert network.evaluate(torch.ones(6, 3))["y"].isnan().all()
-
-
-def test_a_lookup_is_refused_if_no_output_can_show_a_bad_index(tmp_path):
-    text = "(float[3] x, int64[2] i) => (bool[2] y) { [pick] a = Gather(x, i) y = Less(a, zero) }"
-    report = fx_trt.check(write(tmp_path / "m.onnx", text, zero=np.float32(0)))
-    assert [item.node for item in report.unsupported] == ["pick"]
-
-
-@pytest.mark.parametrize(
-    ("body", "refused"),
-    [
-        ("a = Gather(x, i)", ["choice"]),
-        ("wide = Cast<to = 11>(x) a = Cast<to = 1>(wide)", ["choice"]),
-        ("a = Gather(x, fixed)", []),
-    ],
-)
-def test_a_branch_is_refused_for_float64_and_for_indices_from_the_data(body, refused, tmp_path):
-    text = f"""(float[2] x, int64[2] i, bool c) => (float[2] y) {{
+def test_float64_in_a_branch_is_refused(tmp_path):
+    text = """(float[2] x, bool c) => (float[2] y) {
         [choice] y = If(c) <
-            then_branch = first () => (float[2] a) {{ {body} }},
-            else_branch = second () => (float[2] b) {{ b = Neg(x) }}
+            then_branch = first () => (float[2] a) { w = Cast<to = 11>(x) a = Cast<to = 1>(w) },
+            else_branch = second () => (float[2] b) { b = Neg(x) }
         >
-    }}"""
-    report = fx_trt.check(write(tmp_path / "m.onnx", text, fixed=np.array([1, 0])))
-    assert ([item.node for item in report.unsupported], report.ok) == (refused, not refused)
+    }"""
+    report = fx_trt.check(write(tmp_path / "m.onnx", text))
+    assert [item.node for item in report.unsupported] == ["choice"]

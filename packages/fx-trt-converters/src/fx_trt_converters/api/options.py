@@ -129,6 +129,7 @@ class Options:
         model = OnnxModel(path, self.axis_names)
         if not model.assembly.unsupported:
             model.set_sizes(dynamic_shapes, self.profiles, inputs, self.kwargs, self.data)
+            model.guard_lookups()
         return model
 
 

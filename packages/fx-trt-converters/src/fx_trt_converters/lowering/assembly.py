@@ -21,7 +21,7 @@ from ..program.caches import UPDATE
 from ..program.program import Program
 from ..program.signature import Extent, TensorInput
 from ..program.source import label_of, place_of
-from .index_guards import HIDDEN_FAULT, can_show_a_fault
+from .index_guards import HIDDEN_FAULT, hidden_faults
 from .interpreter import Interpreter, refuse_tensor
 from .kernels import Kernels
 
@@ -107,9 +107,8 @@ def assemble(
                 refuse_tensor(value.const)
             except UnsupportedError as refusal:
                 assembly.refuse(node, str(refusal))
-    types = [_type_of(node) or torch.int64 for node in outputs if node.target is not UPDATE]
-    if names and types and not any(map(can_show_a_fault, types)):
-        for node in interpreter.guarded:
+    if names:  # These are the model's own outputs.
+        for node in hidden_faults(interpreter.guarded, outputs):
             assembly.refuse(node, HIDDEN_FAULT)
     if not assembly.unsupported:
         for index, node in enumerate(outputs):

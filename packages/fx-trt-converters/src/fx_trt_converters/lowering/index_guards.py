@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +24,8 @@ from ..program.source import aten_name
 from .ranges import SizeRanges
 
 HIDDEN_FAULT = (
-    "An engine shows an index out of range only in outputs that are floats, int32 or int64, and "
-    "the model has none. Return one of those types."
+    "A bool or 8-bit output depends on it, and an engine can show an index out of range only in "
+    "floats, int32 or int64. Return one of those types, or clamp the indices."
 )
 _SPREAD_NAN = frozenset(
     """
@@ -111,6 +111,22 @@ def clamped(index: Value, size: Size, from_the_end: bool) -> Value:
 
 def can_show_a_fault(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype in (torch.int32, torch.int64)
+
+
+def hidden_faults(guarded: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
+    """The guarded nodes whose fault would leave a plausible value in an output."""
+    results = [node for node in outputs if node.target is not UPDATE]
+    types = {node: getattr(node.meta.get("val"), "dtype", torch.int64) for node in results}
+    pending = [node for node in results if not can_show_a_fault(types[node])]
+    if results and len(pending) == len(results):
+        pending = list(outputs)  # No output can show the fault of a cache's update either.
+    sources: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in sources and aten_name(node) != "sym_size":
+            sources.add(node)
+            pending += node.all_input_nodes
+    return [node for node in guarded if node in sources]
 
 
 def _size(lookup: Lookup, values: Mapping[Node, Any]) -> Size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,13 +17,16 @@ from ..compat.torch_internals import pytree
 from ..errors import InputError
 from ..findings import Place, Unsupported
 from ..lowering.assembly import Assembly
+from ..lowering.index_guards import can_show_a_fault
 from ..program.data import Files, read_calls
 from ..program.examples import resized
 from ..program.profile import Point, Profile
 from ..program.signature import Extent, Range, Signature, TensorInput, TensorOutput, check_tensors
 from ..verification.outcome import Outcome
+from .bounds import unproven_lookups
 from .comparing import OnnxVerdict
-from .lookups import guard_lookups
+from .graphs import attribute, inputs_of
+from .guards import guarded, hidden_faults, mark_outputs
 from .parsing import load, parse
 
 _ANY_SIZE = (0, 1, 2**31 - 1)
@@ -36,13 +40,10 @@ class OnnxModel:
         self.path = os.fspath(path)
         self.proto = load(path)
         self.operations = len(self.proto.graph.node)
-        net, parser, refused = parse(self.proto, self.path)
-        self.assembly = Assembly(net, unsupported={item.node: item for item in refused})
-        self.assembly.weights_owner = parser
-        if refused:
+        self.assembly = self._parsed(self.proto)
+        if self.assembly.unsupported:
             return
-        for item in guard_lookups(net, self.proto.graph):
-            self.assembly.unsupported[item.node] = item
+        net = self.assembly.net
         definition = net.definition
         self._inputs = [definition.get_input(i) for i in range(definition.num_inputs)]
         outputs = [definition.get_output(i) for i in range(definition.num_outputs)]
@@ -56,6 +57,37 @@ class OnnxModel:
         net.least_capability = max(
             (_LEAST_CAPABILITY.get(t, (0, 0)) for t in self.types), default=(0, 0)
         )
+
+    def _parsed(self, proto: onnx.ModelProto) -> Assembly:
+        net, parser, refused = parse(proto, self.path)
+        unsupported = {item.node: item for item in refused}
+        return Assembly(net, unsupported=unsupported, weights_owner=parser)
+
+    def guard_lookups(self) -> None:
+        """Guard the lookups that are not sure to be in range at the sizes that were set."""
+        old, graph = self.assembly, self.proto.graph
+        definition = old.net.definition
+        ranges = {
+            dim.dim_param or f"{value.name}_dim{axis}": self.profile.axes[name][::2]
+            for value in inputs_of(graph)
+            for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+            if isinstance(name := self.shapes[value.name][axis], str)
+        }
+        lookups = unproven_lookups(self.proto, definition, ranges)
+        outputs = map(definition.get_output, range(definition.num_outputs))
+        unmarked = [x.name for x in outputs if not can_show_a_fault(TORCH_TYPES[x.dtype.name])]
+        old.unsupported = {item.node: item for item in hidden_faults(graph, lookups, unmarked)}
+        if old.unsupported or not lookups:
+            return
+        new = self._parsed(guarded(self.proto, lookups))
+        self.assembly = dataclasses.replace(
+            new, inputs=old.inputs, profiles=old.profiles, outputs=old.outputs
+        )
+        new.net.least_capability = old.net.least_capability
+        definition = new.net.definition
+        self._inputs = [definition.get_input(i) for i in range(definition.num_inputs)]
+        if not new.unsupported:
+            mark_outputs(new.net)
 
     def _refuse_ports(self, ports: list[Any]) -> None:
         for port in ports:
@@ -210,8 +242,7 @@ class OnnxModel:
         rows: dict[str, int] = {}
         for node in self.proto.graph.node:
             if node.op_type == "Gather" and tables.get(node.input[0]):
-                axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
-                count = tables[node.input[0]][axis]
+                count = tables[node.input[0]][attribute(node, "axis", 0)]
                 rows[node.input[1]] = min(count, rows.get(node.input[1], count))
         return rows
 

@@ -8,18 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx.inliner
 
 from ..builder.net import Net
 from ..compat.library import logger, take_errors, trt
 from ..errors import FormatError
 from ..findings import Unsupported
+from .graphs import all_nodes, attribute, computed_from, inputs_of
 
 _MOST_ATTEMPTS = 50
 _FLOAT64 = "TensorRT has no float64, and its parser would compute this in float32."
 
 
 def load(path: str | os.PathLike[str]) -> onnx.ModelProto:
-    """The graph, without the weights that lie in files of their own."""
+    """The graph, without the weights that lie in files of their own.
+
+    Its local functions are inlined, and each node has a name of its own.
+    """
     if not Path(path).is_file():
         raise FormatError(f"There is no file {path}.")
     if Path(path).suffix.lower() == ".pt2":
@@ -36,8 +41,13 @@ def load(path: str | os.PathLike[str]) -> onnx.ModelProto:
         for entry in tensor.external_data:
             if entry.key == "location" and not (Path(path).parent / entry.value).is_file():
                 raise FormatError(f"{path} keeps its weights in {entry.value}, which is missing.")
-    for index, node in enumerate(model.graph.node):
-        node.name = node.name or f"{node.op_type}_{index}"
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    names = {""}
+    for index, node in enumerate(all_nodes(model.graph.node)):
+        while node.name in names:
+            node.name = f"{node.name or node.op_type}_{index}"
+        names.add(node.name)
     return model
 
 
@@ -112,52 +122,15 @@ def _replace_by_inputs(graph: onnx.GraphProto, names: set[str]) -> bool:
 
 def _in_float64(model: onnx.ModelProto) -> Iterator[Unsupported]:
     """Inputs of that type, and casts to it of values that come from an input."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
+    inputs = inputs_of(model.graph)
     for value in inputs:
         if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
             yield _refusal(value.name, "input", _FLOAT64)
-    varying = computed_from_inputs(model.graph)
+    varying = computed_from(model.graph, (value.name for value in inputs))
     for node in model.graph.node:
-        if any(_widens(part) and part.input[0] in varying for part in (node, *nodes_inside(node))):
+        if any(_widens(part) and part.input[0] in varying for part in all_nodes([node])):
             yield _refusal(node.name, node.op_type, _FLOAT64)
 
 
 def _widens(node: onnx.NodeProto) -> bool:
-    types = [attribute.i for attribute in node.attribute if attribute.name == "to"]
-    return node.op_type == "Cast" and types == [onnx.TensorProto.DOUBLE]
-
-
-def computed_from_inputs(graph: onnx.GraphProto, count_sizes: bool = False) -> set[str]:
-    """The tensors that depend on the values of the inputs, or with `count_sizes` on their sizes.
-
-    Those of the bodies of loops and branches are among them.
-    """
-    varying = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
-
-    def follow(graph: onnx.GraphProto) -> None:
-        for node in graph.node:
-            reads = {name for part in (node, *nodes_inside(node)) for name in part.input}
-            is_size = node.op_type in ("Shape", "Size")
-            if varying.isdisjoint(reads) or (is_size and not count_sizes):
-                continue
-            varying.update(node.output)
-            for body in _bodies(node):
-                # The first input of a loop's body only counts its turns.
-                varying.update(value.name for value in body.input[node.op_type == "Loop" :])
-                follow(body)
-
-    follow(graph)
-    return varying
-
-
-def nodes_inside(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """Those of a loop's body or of the branches, at any depth."""
-    for body in _bodies(node):
-        for inner in body.node:
-            yield inner
-            yield from nodes_inside(inner)
-
-
-def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    return node.op_type == "Cast" and attribute(node, "to") == onnx.TensorProto.DOUBLE
