@@ -102,7 +102,7 @@ def second_pass(model: keras.Model, mode: str, batch: Any) -> Callable[[], Any]:
     if mode == "jax":
         import jax
 
-        # Fixed weights spare it the synchronisation that a real callback pays for.
+        # The weights are read once, so this omits the synchronisation of a real callback.
         weights = [weight.value.copy() for weight in probe.trainable_variables]
         fixed = [variable.value.copy() for variable in probe.non_trainable_variables]
         forward = jax.jit(lambda weights, x: probe.stateless_call(weights, fixed, x)[0])

@@ -57,7 +57,7 @@ class Clock(keras.callbacks.Callback):
 def time_fit(contender: str, name: str, mode: str, epochs: int) -> Seconds:
     case = CASES[name]
     model, x, y = prepared(case, mode, 1)
-    model.train_on_batch(x, y)  # The backend's own start would lengthen all fits, and flatter.
+    model.train_on_batch(x, y)  # Keeps the backend's start-up out of the timed fits.
     model, x, y = prepared(case, mode, STEPS_PER_EPOCH)
     with tempfile.TemporaryDirectory() as folder:
         start, clock = time.process_time(), Clock()

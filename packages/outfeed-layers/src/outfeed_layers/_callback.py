@@ -58,10 +58,6 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
             `history[phase][name]`. Each entry has its `epoch`.
         non_finite: Where `stop_on_nan` stopped the latest `fit`, or None.
 
-    Raises:
-        OutfeedError: If an option is not valid, or does not go with the queue's options.
-        TypeError: If the queue, the name or a sink is of the wrong type.
-
     Examples:
         >>> import keras
         >>> from outfeed_layers import OutfeedCallback, tap
@@ -102,7 +98,7 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
         self._totals = tables.Totals()
         self._newest: dict[Phase, Record] = {}
         self._fitting = False
-        self._reported: set[str] = set()  # What this run has said already of harmless NaNs.
+        self._reported: set[str] = set()  # The kinds of harmless NaN that this run has reported.
         self._saw_gradients = False  # Since the last step began.
         self._siblings: list[Any] = []  # The run's own list of callbacks.
         self._withheld: list[Any] = []
@@ -112,14 +108,7 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
             self.on_train_batch_end = self._check_step
 
     def to_frame(self) -> "pandas.DataFrame":
-        """The `history` as a tidy table.
-
-        Returns:
-            One row for each phase, epoch and name, with a column for each statistic.
-
-        Raises:
-            ImportError: If pandas is not installed.
-        """
+        """The `history` as a pandas table, with one row for each phase, epoch and name."""
         rows = [
             ((phase, summary.epoch, name), summary)
             for phase, names in self.history.items()
@@ -244,8 +233,11 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
         self._drain(wait=True)
         for record in self._newest.values():
             self._use(record)
-        totals, self._totals, self._newest = self._totals, tables.Totals(), {}
-        summaries, texts = totals.pooled(), []
+        totals = self._totals
+        self._totals = tables.Totals()
+        self._newest = {}
+        summaries = totals.pooled()
+        texts = []
         for phase, names in summaries.items():
             for name, summary in names.items():
                 entry = replace(summary, epoch=epoch)
@@ -266,7 +258,8 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
     # Stopping at a NaN.
 
     def _check_that_it_can_stop(self) -> None:
-        options, count = self._queue.options, self.model.steps_per_execution
+        options = self._queue.options
+        count = self.model.steps_per_execution
         if "train" not in options.phases:
             raise OutfeedError(
                 "`stop_on_nan` watches training steps, and the queue keeps only the phases "
@@ -295,20 +288,20 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
         found = _non_finite.first_non_finite(record)
         if record.phase != "train":
             if found:
-                self._note_once("elsewhere", f"{record.phase} {found}.{self._doubt()}")
+                self._note_once("elsewhere", f"{record.phase} {found}.{self._sampling_note()}")
         elif found or _non_finite.faulty_data(record):
             if reason := _non_finite.reason_to_stop(record, found, self.model):
                 finite = (
                     " The batch itself was finite." if record._data and not reason.in_data else ""
                 )
-                self._stop(reason, f"{reason}.{finite}{self._doubt()}")
+                self._stop(reason, f"{reason}.{finite}{self._sampling_note()}")
             elif found:
                 self._note_once("harmless", f"{found}. It reached no weight, so training goes on.")
 
     def _check_weights(self) -> None:
-        """For what no record showed, so that no checkpoint gets spoilt weights."""
+        """Stop for a NaN that no record showed, before a checkpoint saves the weights."""
         step = self._queue.schedule.steps("train") - 1
-        if not self.non_finite and (found := _non_finite.first_spoilt_weight(self.model, step)):
+        if not self.non_finite and (found := _non_finite.first_non_finite_weight(self.model, step)):
             advice = "To see where it begins, tap every step of all layers with `gradients=True`."
             self._stop(found, f"step {step}: {found.name!r} is not finite. {advice}")
 
@@ -328,10 +321,10 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
             self._reported.add(topic)
             tables.print_beside_progress_bar(self.params, f"{self.name}: {text}")
 
-    def _doubt(self) -> str:
+    def _sampling_note(self) -> str:
         every = self._queue.options.every
-        doubt = f" With every={every}, it may have begun in an earlier step and another layer."
-        return doubt if every > 1 else ""
+        note = f" With every={every}, it may have begun in an earlier step and another layer."
+        return note if every > 1 else ""
 
 
 @atexit.register

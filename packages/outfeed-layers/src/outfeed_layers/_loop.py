@@ -36,10 +36,6 @@ def recorded(
             `jax.jit`, `torch.compile`, or a `functools.partial` of one with options.
         phase: The phase of the records. Gradients are recorded in "train" only.
 
-    Raises:
-        OutfeedError: If `phase` is not a phase, or the function is compiled already.
-        TypeError: If no model is given.
-
     Examples:
         >>> import keras
         >>> from outfeed_layers import recorded, tap
@@ -87,7 +83,8 @@ class _OwnStep:
         jit: Compiler | None,
         phase: Phase,
     ) -> None:
-        self._holders, self._phase = holders, phase
+        self._holders = holders
+        self._phase = phase
         self._plain = jit(function) if jit else function
         # PyTorch's hooks run outside its compiled graphs, so its step needs no extra outputs.
         inside = keras.backend.backend() == "torch"
@@ -108,7 +105,8 @@ class _OwnStep:
 
     def _build(self, new_recorder: NewRecorder) -> RecordingFunction:
         function = self._function
-        begin, finish = tensors.uncompiled(new_recorder), tensors.uncompiled(_finish)
+        begin = tensors.uncompiled(new_recorder)
+        finish = tensors.uncompiled(_finish)
 
         @functools.wraps(function)
         def with_extras(*args: Any, **kwargs: Any) -> tuple[Any, Any]:

@@ -46,7 +46,7 @@ def faulty_data(record: Record) -> tuple[str, ...]:
 
 
 def first_non_finite(record: Record) -> NonFinite | None:
-    """The first among the values that the model computed."""
+    """The first value with NaN or inf among those that the model computed."""
     # A dynamic loss scale rises until gradients overflow; Keras then skips the update and halves
     # the scale. Only a gradient that overflows without being magnified is a fault.
     magnified = record.loss_scale is not None and record.loss_scale > 1
@@ -70,7 +70,7 @@ def reason_to_stop(record: Record, found: NonFinite | None, model: Any) -> NonFi
     """
     if found and (found.direction == "forward" or record.loss_scale is not None):
         return found
-    if first_spoilt_weight(model, record.step) is None:
+    if first_non_finite_weight(model, record.step) is None:
         return None
     if found is None:
         in_data = faulty_data(record)
@@ -79,7 +79,7 @@ def reason_to_stop(record: Record, found: NonFinite | None, model: Any) -> NonFi
     return found
 
 
-def first_spoilt_weight(model: Any, step: int) -> NonFinite | None:
+def first_non_finite_weight(model: Any, step: int) -> NonFinite | None:
     """The optimizer's variables count too, since they may hold a gradient for a later update."""
     for variable in (*model.trainable_weights, *getattr(model.optimizer, "variables", ())):
         if not keras.ops.all(keras.ops.isfinite(variable)):

@@ -57,7 +57,6 @@ def probe(
     Raises:
         OutfeedError: If a filter matches no layer that the model calls, if both `y` and `score`
             are given, or if `y` is given and the model has no loss.
-        TypeError: If `model` is not a Keras model or layer, or `score` is not a function.
 
     Examples:
         >>> import keras
@@ -73,8 +72,8 @@ def probe(
     x = _as_tensors(x, getattr(model, "inputs", None), _takes_floats(model))
     y = _as_tensors(y, getattr(model, "outputs", None))
     if not model.built:
-        unheard = Recorder(StepInfo([model], "call"), wiring.queues_of(model), ())
-        with unheard.active(), keras.StatelessScope():
+        silent = Recorder(StepInfo([model], "call"), wiring.queues_of(model), ())
+        with silent.active(), keras.StatelessScope():
             model(x, training=False)
 
     differentiates = y is not None or score is not None
@@ -147,7 +146,7 @@ def _check(model: Any, y: Any, score: Any) -> None:
 
 
 def _takes_floats(model: Any) -> bool:
-    """Such a model casts integers itself, like an image's bytes, which then have a gradient."""
+    """Whether the model casts integer inputs, such as pixels, so that they have a gradient."""
     inputs = getattr(model, "inputs", None) or ()
     return bool(inputs) and all(each.dtype == keras.config.floatx() for each in inputs)
 

@@ -76,12 +76,9 @@ class OutfeedQueue(feed.Feeder):
         return self._state.buffer.nbytes
 
     def enqueue(self, values: Any) -> None:
-        """Record a mapping of names to tensors. A bare tensor gets the name "value".
+        """Record a mapping of names to tensors or numbers. A bare tensor gets the name "value".
 
         Inside a step, all that is enqueued forms that step's one record.
-
-        Args:
-            values: A mapping of names to tensors or numbers, or one tensor.
 
         Raises:
             OutfeedError: If a value is not made of real numbers, or is inside a compiled loop.
@@ -94,9 +91,7 @@ class OutfeedQueue(feed.Feeder):
         """Empty the queue, and return for each name its values, one per step, in order.
 
         The phases are mixed in the order they ran. To keep validation out, pass `phases="train"`.
-
-        Returns:
-            `{name: [one value per step]}`, which is empty if the records have all been read.
+        The result is empty if the records have all been read.
 
         Raises:
             OutfeedError: If nothing has ever come, and once if some steps went unrecorded.
@@ -110,8 +105,7 @@ class OutfeedQueue(feed.Feeder):
     def to_frame(self) -> "pandas.DataFrame":
         """Empty the queue, and return the statistics of its records as a tidy table.
 
-        Returns:
-            One row for each phase, epoch, step and name, with a column for each statistic.
+        It has one row for each phase, epoch, step and name, with a column for each statistic.
 
         Raises:
             ImportError: If pandas is not installed. The records then stay in the queue.
@@ -145,7 +139,7 @@ class OutfeedQueue(feed.Feeder):
 
     def _announce(self) -> None:
         """Any model may come to feed this queue, at any time."""
-        wiring.override_keras_for_good()
+        wiring.override_keras_permanently()
         wiring.feeders_changed()
 
     def _queue_states(self) -> list[QueueState]:
@@ -203,33 +197,18 @@ class MaybeOutfeedQueue(OutfeedQueue):
     def maybe_outfeed(self, key: str, value: Any) -> None:
         """Stage `value` for the next record if any filter is a substring of `key`.
 
-        Args:
-            key: The value's name.
-            value: A tensor or a number, or a list or dict of them.
-
-        Raises:
-            OutfeedError: If `key` is not a name, or the value cannot be recorded.
+        The value is a tensor or a number, or a list or dict of them.
         """
         if not isinstance(key, str) or not key:
             raise OutfeedError(f"`key` must be a name, not {key!r}.")
         feed.stage(self._state, key, value)
 
     def maybe_enqueue(self) -> bool:
-        """Send what is staged as one record.
-
-        Returns:
-            Whether there was anything to send.
-
-        Raises:
-            QueueFullError: If the queue is full and has `overflow="error"`.
-        """
+        """Send what is staged as one record, and return whether there was anything to send."""
         return feed.send(self._state)
 
     def maybe_dequeue(self) -> dict[str, list[Any]] | None:
-        """Empty the queue as `dequeue` does, but without an error if nothing came.
-
-        Returns:
-            `{name: [one value per step]}`, or None if the queue is empty.
+        """Empty the queue as `dequeue` does, but return None if it is empty.
 
         Raises:
             OutfeedError: If values were offered and lost. The message gives the reason.

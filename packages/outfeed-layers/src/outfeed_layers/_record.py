@@ -14,14 +14,6 @@ class Record(Mapping[str, Any]):
 
     Names come in the order of computation: forward, then backward, then the weights.
 
-    Args:
-        values: The arrays or `Statistics`, by name.
-        step: The step's number.
-        phase: The step's phase.
-        gradients: The names whose values are gradients.
-        loss_scale: The step's dynamic loss scale.
-        epoch: The step's epoch.
-
     Attributes:
         step: How many steps of this phase came before, so 0 for the first. It runs on across
             epochs and runs, and a resumed `fit` goes on where the earlier epochs ended.
@@ -50,7 +42,7 @@ class Record(Mapping[str, Any]):
         self.epoch = epoch
         self.gradients = frozenset(gradients)
         self.loss_scale = loss_scale
-        # The batch, summarised for those who look for the source of a NaN.
+        # The batch, summarised to tell whether a NaN came with the data.
         self._data: Mapping[str, Statistics] = {}
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:

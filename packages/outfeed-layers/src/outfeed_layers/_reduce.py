@@ -10,7 +10,7 @@ BINS = 32
 MOST_UNITS = 2**14
 SAMPLE_SIZE = 1024
 # Where a larger array is sampled, as shares of its length: one random place in each equal part.
-# Even steps would meet the same few channels again and again.
+# Evenly spaced places could all fall on the same few channels.
 SAMPLE_PLACES = (
     np.arange(SAMPLE_SIZE) + np.random.default_rng(0).random(SAMPLE_SIZE)
 ) / SAMPLE_SIZE
@@ -88,15 +88,18 @@ def _in_memory_order(array: NDArray[Any]) -> tuple[NDArray[Any], int]:
 def _quickly(flat: NDArray[Any], nonzero: NDArray[np.bool_]) -> Moments | None:
     """Many times as fast as `_carefully`, but None for values that float32 sums would get wrong."""
     total = squares = 0.0
-    low, high = math.inf, -math.inf
+    low = math.inf
+    high = -math.inf
     for start in range(0, flat.size, _CHUNK):
         chunk = flat[start : start + _CHUNK].astype(np.float32, copy=False)
         least, most = _range(chunk, np.not_equal(chunk, 0, out=nonzero[start : start + _CHUNK]))
         if not -1e15 < least <= most < 1e15:
             return None
-        low, high = min(low, least), max(high, most)
+        low = min(low, least)
+        high = max(high, most)
         first, second = _sums(chunk)
-        total, squares = total + first, squares + second
+        total = total + first
+        squares = squares + second
     if low == high:
         return low, 0.0, low, high
     if max(-low, high) < 1e-12:  # The squares have underflowed.
@@ -108,7 +111,8 @@ def _quickly(flat: NDArray[Any], nonzero: NDArray[np.bool_]) -> Moments | None:
         chunks = (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
         sums = [_sums(chunk.astype(np.float32, copy=False) - centre) for chunk in chunks]
         offset, squares = (sum(column) / flat.size for column in zip(*sums, strict=True))
-        mean, variance = float(centre) + offset, max(squares - offset * offset, 0.0)
+        mean = float(centre) + offset
+        variance = max(squares - offset * offset, 0.0)
     return mean, math.sqrt(variance), low, high
 
 
@@ -116,7 +120,8 @@ def _sums(values: NDArray[np.float32]) -> tuple[float, float]:
     """The sum of the values, and of their squares."""
     whole = values.size - values.size % _ROW
     rest = values[whole:]
-    total, squares = float(rest.dot(_ONES[: rest.size])), float(rest.dot(rest))
+    total = float(rest.dot(_ONES[: rest.size]))
+    squares = float(rest.dot(rest))
     if whole:
         rows = values[:whole].reshape(-1, 1, _ROW)
         total += sum((rows @ _ONES).ravel().tolist())
@@ -148,7 +153,8 @@ def _carefully(flat: NDArray[Any], nonzero: NDArray[np.bool_]) -> tuple[Moments,
         flat = flat[finite]
     if not flat.size:
         return UNDEFINED, nans, infs
-    low, high = float(flat.min()), float(flat.max())
+    low = float(flat.min())
+    high = float(flat.max())
     unit = unit_for(low, high)
     flat /= unit
     return (float(flat.mean()) * unit, float(flat.std()) * unit, low, high), nans, infs

@@ -82,10 +82,7 @@ class Statistics:
 
     @classmethod
     def of(cls, values: "ArrayLike | Statistics") -> "Statistics":
-        """Summarise an array on the host.
-
-        Args:
-            values: An array of real numbers, or a summary, which is returned as it is.
+        """Summarise an array of real numbers on the host. A summary is returned as it is.
 
         Examples:
             >>> from outfeed_layers import Statistics
@@ -104,12 +101,7 @@ class Statistics:
     def merge(cls, parts: "Iterable[ArrayLike | Statistics]") -> "Statistics":
         """Summarise the values of several arrays or summaries together.
 
-        Returns:
-            The summary of all their values. For its histogram, each part's values are taken to
-            be spread evenly within their bins.
-
-        Raises:
-            OutfeedError: If there are no parts.
+        For the histogram, each part's values are taken to be spread evenly within their bins.
 
         Examples:
             >>> from outfeed_layers import Statistics
@@ -152,7 +144,8 @@ def _finite_count(part: Statistics) -> int:
 def _pooled_moments(parts: list[Statistics]) -> Moments:
     if not parts:
         return UNDEFINED
-    low, high = min(part.min for part in parts), max(part.max for part in parts)
+    low = min(part.min for part in parts)
+    high = max(part.max for part in parts)
     unit = unit_for(low, high)
     total = sum(map(_finite_count, parts))
     scaled = [(_finite_count(part) / total, part.mean / unit, part.std / unit) for part in parts]

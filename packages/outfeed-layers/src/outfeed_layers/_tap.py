@@ -59,8 +59,7 @@ def tap(
         overflow: Past `max_bytes`, raise an "error" or "drop" the oldest records.
 
     Raises:
-        OutfeedError: If a filter matches no layer, or an option is not valid.
-        TypeError: If `model` is not a Keras model or layer.
+        OutfeedError: If a filter matches no layer that can be recorded.
 
     Examples:
         >>> import keras
@@ -101,7 +100,9 @@ class _Block(AbstractContextManager[OutfeedQueue]):
     """What `tap` returns. If it is used as the queue, its errors say how to get the queue."""
 
     def __init__(self, model: Any, observer: Observer, queue: OutfeedQueue) -> None:
-        self._model, self._observer, self._queue = model, observer, queue
+        self._model = model
+        self._observer = observer
+        self._queue = queue
         self._entered = False
         self._overrides = ExitStack()
 

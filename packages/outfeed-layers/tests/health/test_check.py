@@ -112,11 +112,13 @@ def test_an_interrupted_run_leaves_the_layers_alone_and_the_check_usable():
 
 @one_backend
 def test_what_it_cannot_see_is_said(capsys):
-    each = layers.TimeDistributed(layers.Dense(1, name="inside"), name="each")
+    each = layers.TimeDistributed(
+        keras.Sequential([layers.Dense(1, name="inside")], name="body"), name="each"
+    )
     model = keras.Sequential([keras.Input((5, 1)), each])
     model.compile("sgd", "mse")
     fit(model, X[..., None], X[..., None], callbacks=[HealthCheck()])
-    assert "Not checked: HealthCheck leaves out 'each/inside'" in capsys.readouterr().out
+    assert "Not checked: HealthCheck leaves out 'each/body/inside'" in capsys.readouterr().out
 
 
 @one_backend

@@ -58,7 +58,7 @@ class Training:
     """What a backend has seen of training, wherever it ran."""
 
     has_run: bool = False
-    steps: int = 0  # Those that it could count.
+    steps: int = 0  # The optimizer's steps, on a backend that can count them.
 
 
 class Tensors(Protocol):

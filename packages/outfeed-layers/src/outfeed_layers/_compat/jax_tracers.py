@@ -20,7 +20,7 @@ def is_differentiated(value: Any) -> bool:
 
 
 def differentiation_of(value: Any) -> Any:
-    """What tells the `jax.grad` that the value is in from any other."""
+    """An object that identifies the `jax.grad` call in which the value is differentiated."""
     return value._trace
 
 

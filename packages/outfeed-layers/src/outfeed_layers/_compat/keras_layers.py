@@ -57,7 +57,8 @@ def attention_inputs(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     signature = inspect.signature(getattr(type(layer), ATTENTION_METHOD))
     given = signature.bind(layer, *args, **kwargs).arguments
     # Before Keras 3.15 there is no flag, and a causal mask is part of `attention_mask`.
-    mask, causal = given.get("attention_mask"), given.get("use_causal_mask", False)
+    mask = given.get("attention_mask")
+    causal = given.get("use_causal_mask", False)
     return AttentionInputs(given["query"], given["key"], given["value"], mask, causal)
 
 
@@ -95,7 +96,7 @@ def inference_loss(model: Any, x: Any, y: Any, outputs: Any) -> Any:
 
 def sync_state(model: Any) -> None:
     """While JAX runs steps, the variables are empty until this is called."""
-    for name in ("state_sync", "jax_state_sync"):  # The second is the older name.
+    for name in ("state_sync", "jax_state_sync"):  # Older versions of Keras use the second.
         if hasattr(model, name):
             return getattr(model, name)()  # type: ignore[no-any-return]
 

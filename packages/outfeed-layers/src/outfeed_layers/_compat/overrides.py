@@ -26,7 +26,8 @@ class ClassPatch:
     """A context in which a class has `wrap(method)` for a method. Threads may overlap in it."""
 
     def __init__(self, owner: type, name: str, wrap: Wrap) -> None:
-        self._owner, self._name = owner, name
+        self._owner = owner
+        self._name = name
         self._original = vars(owner)[name]
         self._wrapper = functools.wraps(self._original)(wrap(self._original))
         self._users = 0

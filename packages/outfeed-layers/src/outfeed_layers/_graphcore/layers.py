@@ -55,9 +55,6 @@ class Outfeed(_PassThrough):
     Attributes:
         outfeed_queue: The queue, in a loaded model too.
 
-    Raises:
-        TypeError: If `outfeed_queue` is not a queue.
-
     Examples:
         >>> import keras
         >>> from outfeed_layers import Outfeed, OutfeedQueue
@@ -92,9 +89,6 @@ class MaybeOutfeed(_PassThrough):
 
     Attributes:
         outfeed_queue: The queue, in a loaded model too.
-
-    Raises:
-        TypeError: If `maybe_outfeed_queue` is not a `MaybeOutfeedQueue`.
     """
 
     _queue_argument = "maybe_outfeed_queue"

@@ -62,7 +62,6 @@ class OutfeedOptimizer(keras.optimizers.Optimizer, Feeder):  # type: ignore[misc
 
     Raises:
         OutfeedError: If the optimizer scales the loss dynamically, or no update would be recorded.
-        TypeError: If `outfeed_queue` is not a queue.
 
     Examples:
         >>> import keras
@@ -184,7 +183,8 @@ def _check_pairing(optimizer: Any, state: QueueState, after_accumulation: bool) 
             "the loss twice. Wrap them the other way round: "
             "LossScaleOptimizer(OutfeedOptimizer(optimizer, queue))."
         )
-    steps, every = optimizer.gradient_accumulation_steps or 1, state.options.every
+    steps = optimizer.gradient_accumulation_steps or 1
+    every = state.options.every
     if after_accumulation and math.gcd(steps, every) > 1:
         raise OutfeedError(
             f"The queue keeps steps 0, {every}, {2 * every}, ... and the weights are updated in "
@@ -194,7 +194,7 @@ def _check_pairing(optimizer: Any, state: QueueState, after_accumulation: bool) 
 
 
 class _Forwarded:
-    """Unlike a property, this gives way to an instance attribute, as a method does."""
+    """Reads an attribute of the wrapped optimizer. An instance attribute can override it."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -24,7 +24,8 @@ def new_member() -> int:
 
 def queue_to_config(queue: OutfeedQueue, member: int) -> dict[str, Any]:
     """The queue's options and identity. Its records are not saved."""
-    options, filters = queue._state.options, queue._state.filters
+    options = queue._state.options
+    filters = queue._state.filters
     config = {
         "format": FORMAT,
         "id": _identities.setdefault(queue, uuid.uuid4().hex),
@@ -50,10 +51,12 @@ def queue_from_config(config: dict[str, Any]) -> OutfeedQueue:
             f"The model's outfeed queue is saved in format {version!r}, and this release reads "
             f"format {FORMAT}. Upgrade outfeed-layers."
         )
-    identity, member = options.pop("id"), options.pop("member")
+    identity = options.pop("id")
+    member = options.pop("member")
     queue = _restored.get(identity)
     if queue is None or member in _members[queue]:
         queue = (MaybeOutfeedQueue if "filters" in options else OutfeedQueue)(**options)
-        _restored[identity], _members[queue] = queue, set()
+        _restored[identity] = queue
+        _members[queue] = set()
     _members[queue].add(member)
     return queue

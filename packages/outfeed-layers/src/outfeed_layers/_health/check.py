@@ -30,9 +30,9 @@ from outfeed_layers._step.selection import Filters, check_layer_filters, check_m
 if TYPE_CHECKING:
     import pandas
 
-_FIRST_LOOK = 2  # Steps after which what is certain is said.
+_FIRST_LOOK = 2  # Mistakes that are certain are printed after this many steps.
 _SECONDS_BETWEEN_REPORTS = 30
-_TRAINING_PER_REPORT = 200  # A report waits until training has run this many times as long as it.
+_TRAINING_PER_REPORT = 200  # The pause after a report is at least this many times its duration.
 
 _unfinished: weakref.WeakSet["HealthCheck"] = weakref.WeakSet()
 
@@ -47,7 +47,7 @@ class HealthCheck(NeedsKeras3, keras.callbacks.Callback):  # type: ignore[misc]
     Args:
         path: Where to write the page, one HTML file that works offline. None writes no page.
         filters: Which layers to look inside, as in `tap`. None takes all.
-        every: Look inside every Nth step, in place of ever fewer down to one in a hundred.
+        every: Look inside every Nth step. By default the gap grows from 1 to 100 steps.
         verbose: Whether to print the verdict and the findings.
 
     Examples:
@@ -148,7 +148,7 @@ class HealthCheck(NeedsKeras3, keras.callbacks.Callback):  # type: ignore[misc]
         is_last = epoch + 1 == (self.params or {}).get("epochs")
         if not is_last and time.monotonic() >= self._next_report:
             self._assess("running")
-            # A run that has merely not learnt yet is no news.
+            # Do not report a run that may simply need more steps.
             if self._diagnosis.verdict.failure not in ("constant", "poor", "inference"):
                 self._announce(self._diagnosis.findings)
 
@@ -163,7 +163,7 @@ class HealthCheck(NeedsKeras3, keras.callbacks.Callback):  # type: ignore[misc]
         return self._diagnosis
 
     def _look(self, session: Session) -> None:
-        """Say at once what is certain: a mistake in the setup, or where a NaN began."""
+        """Print what is certain already: a mistake in the setup, or where a NaN began."""
         self._has_looked = True
         if session.monitor.broken:
             self._assess("running")
@@ -182,7 +182,8 @@ class HealthCheck(NeedsKeras3, keras.callbacks.Callback):  # type: ignore[misc]
     def _assess(self, stage: page.Stage) -> bool:
         """Diagnose the steps so far, and return whether the page was written."""
         assert self._session is not None
-        start, case = time.monotonic(), None
+        start = time.monotonic()
+        case = None
         with self._guarded():
             case = self._session.case(ended=stage != "running")
             self._diagnosis = diagnose(case)
@@ -246,7 +247,7 @@ class HealthCheck(NeedsKeras3, keras.callbacks.Callback):  # type: ignore[misc]
 
 @atexit.register
 def _finish_all() -> None:
-    """For a run that was ended between two steps, of which Keras tells no callback."""
+    """Report the runs that ended between two steps. Keras tells no callback of those."""
     for check in list(_unfinished):
         check._finish_early()
 

@@ -27,7 +27,7 @@ class Diagnosis:
 
 
 def certain_findings(case: Case) -> list[Finding]:
-    """What needs no more training to be sure of."""
+    """The findings that are certain after the first steps."""
     case.may_predict = False
     with np.errstate(all="ignore"):
         causes = [each for rule in EARLY_RULES for each in rule(case, Verdict(""))]
@@ -65,11 +65,11 @@ def _choose(
     def at(level: Level) -> list[Finding]:
         return [each.finding for each in causes if each.level is level]
 
-    # A run that cannot be scored is not known to have room, so only a failure counts against it.
-    has_room = verdict.has_room and (is_judged or verdict.failure is not None)
+    # If the run cannot be scored, strong causes are reported only when it has failed.
+    may_improve = verdict.may_improve and (is_judged or verdict.failure is not None)
     own = [each for each in symptoms if is_cause(each)]
     in_data = [each for each in own if each.evidence.get("in_data")]
-    leading = in_data + at(Level.CERTAIN) + (at(Level.STRONG) if has_room else [])
+    leading = in_data + at(Level.CERTAIN) + (at(Level.STRONG) if may_improve else [])
     if not leading:
         leading = own or (at(Level.LIKELY)[:1] if verdict.is_weak else [])
     if not leading and verdict.failure:

@@ -27,12 +27,12 @@ SHORT_RUN = 500  # Steps.
 
 @dataclass(frozen=True)
 class Verdict:
-    """`is_weak` and `has_room` are true as well if the training itself has failed."""
+    """The judgement of a run. A failure in training also sets `is_weak` and `may_improve`."""
 
     text: str
     failure: Failure | None = None
     is_weak: bool = False  # It has learnt something, but there are signs that it could do better.
-    has_room: bool = False  # It is not known to fit its training data well.
+    may_improve: bool = False  # It is not known to fit its training data well.
 
 
 def judge(case: Case) -> Verdict:
@@ -44,14 +44,14 @@ def judge(case: Case) -> Verdict:
             return verdict
     score = _reliable_score(case)
     is_weak = score is not None and _is_weak(case, score)
-    has_room = is_weak or score is None or not score.skill >= GOOD_SKILL
+    may_improve = is_weak or score is None or not score.skill >= GOOD_SKILL
     if text := _validation_failure(case):
-        return Verdict(text, "validation", is_weak, has_room)
-    return Verdict(_summary(case, score), None, is_weak, has_room)
+        return Verdict(text, "validation", is_weak, may_improve)
+    return Verdict(_summary(case, score), None, is_weak, may_improve)
 
 
 def _failed(failure: Failure, reason: str) -> Verdict:
-    return Verdict(f"The run failed: {reason}", failure, is_weak=True, has_room=True)
+    return Verdict(f"The run failed: {reason}", failure, is_weak=True, may_improve=True)
 
 
 def _reliable_score(case: Case) -> Score | None:
@@ -89,7 +89,8 @@ def _rose(case: Case) -> Verdict | None:
     if len(losses) < 2:
         return None
     at = min(range(len(losses)), key=losses.__getitem__)
-    best, last = losses[at], losses[-1]
+    best = losses[at]
+    last = losses[-1]
     scale = case.constant_loss if case.constant_loss > 0 else abs(losses[0]) * 4
     if score := _reliable_score(case):
         if score.loss_skill > WEAK_SKILL:  # It has recovered since.
@@ -103,7 +104,8 @@ def _rose(case: Case) -> Verdict | None:
 
 
 def _inference(case: Case) -> Verdict | None:
-    score, constant = _reliable_score(case), case.constant_loss
+    score = _reliable_score(case)
+    constant = case.constant_loss
     if score is None or not case.curve or not constant > 0:
         return None
     training = case.curve[-1][1] - case.penalty
@@ -131,7 +133,9 @@ def _constant(case: Case) -> Verdict | None:
         return None
     if not case.curve:
         return None
-    first, last, constant = case.curve[0][1], case.curve[-1][1], case.constant_loss
+    first = case.curve[0][1]
+    last = case.curve[-1][1]
+    constant = case.constant_loss
     if math.isfinite(constant):
         if last - case.penalty > constant - LEAST_LOSS_SKILL * abs(constant):
             return _failed(
@@ -166,7 +170,8 @@ def _poor(case: Case) -> Verdict | None:
 
 def _unfinished(case: Case) -> Verdict | None:
     """A weak model that started from nothing, and was still learning fast when the run ended."""
-    score, progress = _reliable_score(case), case.progress
+    score = _reliable_score(case)
+    progress = case.progress
     losses = [loss for _, loss in case.curve]
     if score is None or len(losses) < 3 or not progress.ended or progress.steps > SHORT_RUN:
         return None
@@ -253,7 +258,8 @@ def _summary(case: Case, score: Score | None) -> str:
         )
     if not case.curve:
         return "The run reports no single loss to judge it by."
-    first, last = case.curve[0][1], case.curve[-1][1]
+    first = case.curve[0][1]
+    last = case.curve[-1][1]
     text = f"The loss went from {first:.3g} to {last:.3g}."
     if math.isfinite(case.constant_loss):
         text += f" Always predicting the same gives {case.constant_loss:.3g}."

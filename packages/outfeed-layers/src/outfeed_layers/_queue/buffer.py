@@ -22,7 +22,7 @@ class Item(Protocol):
 
 
 class Buffer:
-    """First in, first out, and never waiting. One thread may read while another trains."""
+    """A first-in, first-out store that never blocks. One thread may read while another trains."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -57,7 +57,7 @@ class Buffer:
         return item.open()
 
     def report_overflow(self) -> None:
-        """Raise or warn. Apart from `put`, so that every record of a finished step is stored."""
+        """Raise or warn. This is separate from `put`, so that a step stores all its records."""
         remedy = (
             "Drain it as you go (`OutfeedCallback` does), keep less (`filters`, `every`, "
             "`phases`, `statistics=True`), or raise `max_bytes`."

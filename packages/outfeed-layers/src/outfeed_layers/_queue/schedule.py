@@ -26,14 +26,15 @@ class Schedule:
     def keeps(self, phase: Phase, source: Any, steps: int = 1) -> bool:
         """Whether any of the source's next `steps` steps is to be recorded.
 
-        Each source has its own count, or of two that take turns only one would ever be seen.
+        Each source has its own count. With one count, `every=2` would keep only one of two models
+        that take turns.
         """
         return phase in self._phases and -self._turns_of(source)[phase] % self._every < steps
 
     def listens(self, phase: Phase, source: Any, steps: int, *, is_first: bool) -> bool:
         """Whether the next `steps` steps run in a function that returns values for this queue.
 
-        The first do, kept or not, so that a mistake shows at once.
+        The first execution always does, even if it is not kept, so that an error shows at once.
         """
         return is_first or self.keeps(phase, source, steps)
 

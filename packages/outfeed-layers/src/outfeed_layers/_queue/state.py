@@ -15,7 +15,7 @@ _serials = itertools.count()
 
 
 class QueueState:
-    """Each of the three parts follows from the options, unless another is passed in."""
+    """The buffer, schedule and diagnostics are made from the options, unless they are given."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a sink is."""
+"""The base class of sinks."""
 
 import abc
 import uuid
@@ -37,7 +37,7 @@ class Sink(abc.ABC):
 
 
 def make_writable_folder(folder: Path, writer: str, as_typed: object) -> None:
-    """Find out now, and not after an epoch of training."""
+    """Create the folder and try to write in it, so that an error comes before the training."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         trial = folder / f".{uuid.uuid4().hex}.part"

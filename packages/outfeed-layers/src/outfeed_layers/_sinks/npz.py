@@ -27,7 +27,6 @@ class NpzSink(Sink):
 
     Raises:
         OSError: If the folder cannot be written to.
-        OutfeedError: If `shard_bytes` is not a positive whole number.
 
     Examples:
         >>> from outfeed_layers import NpzSink, Record, read_npz
@@ -66,7 +65,8 @@ class NpzSink(Sink):
         """Write the shard, unless another writer in the folder has taken the number."""
         path = self._directory / f"shard-{number:06d}.npz"
         temporary = path.with_name(f".{path.name}.part")
-        claimed, written = True, False
+        claimed = True
+        written = False
         try:
             try:
                 temporary.touch(exist_ok=False)
@@ -76,13 +76,15 @@ class NpzSink(Sink):
                 write_shard(temporary, self._records)
                 written = True
                 temporary.replace(path)
-                self._records, self._nbytes = [], 0
+                self._records = []
+                self._nbytes = 0
             elif claimed:
                 temporary.unlink()
         except BaseException:
-            # An interrupt can fall between any two lines, so the folder says how far it got.
+            # An interrupt can fall between any two lines, so check whether the shard exists.
             if written and path.exists():
-                self._records, self._nbytes = [], 0
+                self._records = []
+                self._nbytes = 0
             elif claimed:
                 temporary.unlink(missing_ok=True)
             raise
@@ -91,11 +93,7 @@ class NpzSink(Sink):
 def read_npz(path: str | os.PathLike[str]) -> Iterator[Record]:
     """Read what an `NpzSink` wrote. Only one record's arrays are in memory at a time.
 
-    Args:
-        path: The sink's folder, or one shard.
-
-    Returns:
-        The records, in the order they were written.
+    `path` is the sink's folder, or one shard. The records come in the order they were written.
 
     Raises:
         FileNotFoundError: If there is nothing at `path`.

@@ -90,7 +90,7 @@ def read_shard(path: Path) -> Iterator[Record]:
 
 
 def _read_array(archive: ZipFile, member: str) -> NDArray[Any]:
-    """`numpy.load` stops where the header says, and so can miss the checksum at the end."""
+    """Read the whole member, so that its checksum is verified. `numpy.load` may stop short."""
     checked = io.BytesIO(archive.read(f"{member}.npy"))
     array: NDArray[Any] = np.lib.format.read_array(checked, allow_pickle=False)
     array.flags.writeable = False
@@ -121,8 +121,9 @@ def _encode(value: Any, arrays: dict[str, Any]) -> dict[str, Any]:
     if isinstance(value, Statistics):
         fields = vars(value).items()  # JSON has no NaN.
         return {"statistics": {k: None if v != v else v for k, v in fields if k != "epoch"}}
-    array, member = np.asarray(value), f"array_{len(arrays)}"
-    # `.npy` has no name for bfloat16 and its kin, so their bits are stored.
+    array = np.asarray(value)
+    member = f"array_{len(arrays)}"
+    # `.npy` has no name for bfloat16 and similar types, so their bits are stored.
     arrays[member] = array.view(f"u{array.itemsize}") if array.dtype.isbuiltin == 2 else array
     return {"array": member, "dtype": array.dtype.name}
 

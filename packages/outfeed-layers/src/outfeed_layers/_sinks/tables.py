@@ -53,7 +53,7 @@ def check_columns(argument: str, columns: bool | str | Iterable[str]) -> tuple[s
 
 
 def format_table(title: str, summaries: Mapping[str, Statistics]) -> str:
-    """The column of dead units is there only if some are."""
+    """The table has a column for dead units only if some units are dead."""
     rows = [list(_HEADER), *(_row(name, summary) for name, summary in summaries.items())]
     if not any(summary.dead_share > 0 for summary in summaries.values()):
         for row in rows:
@@ -77,7 +77,7 @@ def print_beside_progress_bar(params: Mapping[str, Any] | None, text: str) -> No
 def to_frame(
     keys: Sequence[str], rows: Iterable[tuple[Sequence[Any], Statistics]]
 ) -> "pandas.DataFrame":
-    """`rows` is read only once pandas is there, since reading may empty a queue."""
+    """Import pandas before reading `rows`, because reading them may empty a queue."""
     try:
         import pandas
     except ImportError as error:

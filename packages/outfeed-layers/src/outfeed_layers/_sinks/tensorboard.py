@@ -27,7 +27,6 @@ class TensorBoardSink(Sink):
 
     Raises:
         ImportError: If TensorBoard is not installed.
-        OutfeedError: If `bins` is not a positive whole number.
     """
 
     def __init__(self, log_dir: str | os.PathLike[str], *, bins: int = 30) -> None:
@@ -38,7 +37,8 @@ class TensorBoardSink(Sink):
             raise ImportError(
                 "TensorBoardSink needs TensorBoard. Install it with `pip install tensorboard`."
             ) from error
-        self._new_event, self._new_writer = Event, EventFileWriter
+        self._new_event = Event
+        self._new_writer = EventFileWriter
         self._log_dir = os.path.expanduser(log_dir)  # noqa: PTH111 (Path would mangle "gs://")
         self._bins = check_positive("bins", bins)
         self._writers: dict[Phase, Any] = {}
@@ -76,7 +76,9 @@ class TensorBoardSink(Sink):
         else:
             shares = histogram_of(np.ravel(value), summary.min, summary.max, self._bins)
         places = np.linspace(0, 1, len(shares) + 1)[1:]
-        histogram.min, histogram.max, histogram.num = summary.min, summary.max, count
+        histogram.min = summary.min
+        histogram.max = summary.max
+        histogram.num = count
         histogram.sum = summary.mean * count
         histogram.sum_squares = (summary.std * summary.std + summary.mean * summary.mean) * count
         histogram.bucket_limit.extend(summary.min * (1 - places) + summary.max * places)

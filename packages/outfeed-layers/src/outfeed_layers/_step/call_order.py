@@ -1,4 +1,4 @@
-"""Tells where in the user's code a layer is called, which Keras's order of running does not.
+"""Finds the order in which the user's code calls a shared layer.
 
 A functional model runs its graph by depth, so the call that was written second may come first.
 """

@@ -25,7 +25,7 @@ _UNWRAPPED = (
 
 
 class Feeder:
-    """Something that is found among the attributes of a model's layers, and leads to queues."""
+    """An object that feeds queues. A model's queues are found through such attributes of it."""
 
     def _queue_states(self) -> list[QueueState]:
         raise NotImplementedError
@@ -45,7 +45,7 @@ def stage(queue: QueueState, name: str, value: Any, kind: Kind = Kind.VALUE) -> 
         return
     if call_stack.in_rnn_loop():
         raise OutfeedError(f"{leaves[0][0]!r} {NESTED}")
-    staged = dict(queue.staged)  # A refusal leaves no half record behind.
+    staged = dict(queue.staged)  # A copy, so that an error leaves the queue as it was.
     for name, leaf in leaves:
         try:
             if recorder:
@@ -68,7 +68,8 @@ def send(queue: QueueState) -> bool:
     if not (staged := queue.staged):
         return False
     queue.staged = {}
-    step, keep = queue.schedule.steps("call"), queue.schedule.keeps("call", queue)
+    step = queue.schedule.steps("call")
+    keep = queue.schedule.keeps("call", queue)
     queue.schedule.count_step("call", queue)
     if keep:
         values = {name: value for name, (_, value) in staged.items()}

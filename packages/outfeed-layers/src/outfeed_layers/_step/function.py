@@ -30,8 +30,8 @@ _traces: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()  # By the s
 class Step:
     """Runs the compiled step, and hands its extra outputs to the queues.
 
-    It has a variant for each set of queues that keep a step together, compiled on first use.
-    The one for no queue returns nothing extra.
+    Queues may keep different steps. Each set of queues that keeps a step gets its own variant of
+    the function, compiled on first use. The variant for the empty set has no extra outputs.
     """
 
     def __init__(
@@ -43,7 +43,9 @@ class Step:
     ) -> None:
         self.known = known
         self.epoch: int | None = None
-        self._info, self._source, self._build = info, source, build
+        self._info = info
+        self._source = source
+        self._build = build
         # Every process must compile the same program, and a set's order differs between them.
         self._in_order = sorted(known, key=lambda queue: queue.serial)
         self._listening = [each for each in self._in_order if info.phase in each.options.phases]
@@ -52,7 +54,7 @@ class Step:
         self._has_run = False
         self._in_flight: list[PendingRecord] = []
         self._in_flight_bytes = 0
-        # A callback drains only what has been fetched, so the rest must not fill a queue.
+        # A callback drains only fetched records. Fetch before the others could fill a queue.
         self._fetch_bytes = min(_FETCH_BYTES, *(each.options.max_bytes // 4 for each in known))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +103,8 @@ class Step:
     def _variant(self, chosen: list[QueueState]) -> _Variant:
         key = tuple((queue, queue.checks_data) for queue in chosen)
         if key not in self._variants:
-            info, known = self._info, self._in_order
+            info = self._info
+            known = self._in_order
             traces = _traces.setdefault(self._source, itertools.count())
 
             @contextmanager
@@ -123,7 +126,8 @@ class Step:
         if full or not any(each.queue.options.outfeed_mode is OutfeedMode.ALL for each in layouts):
             for pending in self._in_flight:
                 pending.open()
-            self._in_flight, self._in_flight_bytes = [], 0
+            self._in_flight = []
+            self._in_flight_bytes = 0
         for pending in deliver(self._counting, self._info.phase, self._source, extras, self.epoch):
             self._in_flight.append(pending)
             self._in_flight_bytes += pending.unopened_bytes

@@ -1,4 +1,4 @@
-"""Stands between a layer and its computation while the layer is tapped."""
+"""Wraps a layer's `call` while the layer is tapped."""
 
 import functools
 import weakref
@@ -36,7 +36,7 @@ def unhook(layer: Any, observer: "Observer") -> None:
 
 
 class _Hook(feed.Feeder):
-    """One per layer, however many taps are open, so they can end in any order."""
+    """A layer has one hook for all open taps, so that the taps can end in any order."""
 
     def __init__(self, layer: Any) -> None:
         self.observers: list[Observer] = []
@@ -98,7 +98,8 @@ class _Hook(feed.Feeder):
             if isinstance(self._layer, LOOPS):
                 recorder.loops.append(self._layer)
                 inner.callback(recorder.loops.pop)
-            call.outer, call.inner = outer.pop_all(), inner.pop_all()
+            call.outer = outer.pop_all()
+            call.inner = inner.pop_all()
         return call
 
     @tensors.uncompiled
@@ -127,8 +128,9 @@ class _Hook(feed.Feeder):
 class _Call:
     """One call of a hooked layer, and what has to be undone after it."""
 
-    inner: ExitStack[bool | None]  # When the layer has computed.
-    outer: ExitStack[bool | None]  # When its outputs have been recorded.
+    inner: ExitStack[bool | None]  # Closed when the layer has computed.
+    outer: ExitStack[bool | None]  # Closed when its outputs have been recorded.
 
     def __init__(self, recorder: Recorder, outermost: bool) -> None:
-        self.recorder, self.outermost = recorder, outermost
+        self.recorder = recorder
+        self.outermost = outermost

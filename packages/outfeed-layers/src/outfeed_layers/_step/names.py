@@ -33,7 +33,8 @@ def with_leaves(value: Any, leaves: Iterator[Any]) -> Any:
 
 def unused(name: str, taken: Container[str]) -> str:
     """`name`, or `name#2`, `name#3` and so on for a name that comes again in one step."""
-    candidate, count = name, 1
+    candidate = name
+    count = 1
     while candidate in taken:
         count += 1
         candidate = f"{name}#{count}"

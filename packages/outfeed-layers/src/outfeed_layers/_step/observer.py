@@ -75,7 +75,7 @@ class Observer(StepObserver):
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
-        """Replicas are traced in turns, so the last to end takes the hooks off."""
+        """Hook the layers for one trace. Replicas' traces overlap, so the last one unhooks."""
         self._traces_running += 1
         try:
             self.hook()
@@ -106,7 +106,8 @@ class Observer(StepObserver):
             attend = functools.partial(self._attend, layer, named, compute, recorder)
             stack.enter_context(overridden(layer, keras_layers.ATTENTION_METHOD, attend))
         if self.wanted.pre_activations and id(layer) in self.layers and _has_activation(layer):
-            name, activation = f"{self.layers[id(layer)].key}/pre_activation", layer.activation
+            name = f"{self.layers[id(layer)].key}/pre_activation"
+            activation = layer.activation
 
             def activate(sums: Any) -> Any:
                 return activation(self.record(name, sums, recorder))
@@ -206,8 +207,9 @@ class Observer(StepObserver):
         return name[1] if name else None
 
     def report_gaps(self) -> None:
-        """Say at the end what was asked for and never came."""
-        queue, wanted = self.queue, self.wanted
+        """When the tap ends, report what was asked for and never recorded."""
+        queue = self.queue
+        wanted = self.wanted
         if not queue.diagnostics.received:
             return
         if (wanted.gradients or wanted.weights) and not queue.schedule.steps("train"):
@@ -224,8 +226,8 @@ class Observer(StepObserver):
             queue.diagnostics.warn_once(message)
             if any(named.layer.trainable_weights for named in self.layers.values()):
                 queue.diagnostics.gap = message
-        if message := self.idle_filter("model"):
-            queue.diagnostics.gap = message
+        if idle_filter := self.idle_filter("model"):
+            queue.diagnostics.gap = idle_filter
         idle = [
             named.key
             for named in self.layers.values()

@@ -17,9 +17,9 @@ from outfeed_layers._queue.state import QueueState
 from outfeed_layers._record import Phase, Record
 from outfeed_layers._statistics import Statistics
 
-# Counted against `max_bytes` for the Python objects around a record and around each value,
-_OVERHEAD = 512
-_BYTES_PER_NUMBER = 32  # and for each bin and unit of a `Statistics`.
+# The bytes of Python objects that count against `max_bytes`.
+_OVERHEAD = 512  # For each record and each value.
+_BYTES_PER_NUMBER = 32  # For each bin and each unit of a `Statistics`.
 
 
 class Kind(enum.IntEnum):
@@ -65,7 +65,7 @@ class OutputLayout:
 
 
 class PendingRecord:
-    """Holds the tensors without waiting for them, which keeps the device's dispatch ahead."""
+    """A record whose tensors may still be on the device. Making one does not wait for them."""
 
     def __init__(
         self, layout: OutputLayout, parts: list[Any], step: int, phase: Phase, epoch: int | None
@@ -113,7 +113,8 @@ class PendingRecord:
         return content
 
     def _unpack(self, arrays: list[Any]) -> Record:
-        layout, width = self._layout, self._layout.width
+        layout = self._layout
+        width = self._layout.width
         replicas = [arrays[at : at + width] for at in range(0, len(arrays), width)]
         scale = replicas[0][-1 - layout.has_update_flag] if layout.has_loss_scale else None
         if layout.summarised:
@@ -185,7 +186,7 @@ def deliver(
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:
-    """Some backends' arrays cannot be written without a copy, so none can."""
+    """Some backends give read-only arrays. Make all so, for the same behaviour on each."""
     array.flags.writeable = False
     return array
 
@@ -199,10 +200,13 @@ def _on_host(part: Any) -> Any:
 
 
 def _unpack_statistics(reals: NDArray[Any], integers: NDArray[Any]) -> list[Statistics]:
-    summaries, counts, at = [], integers.tolist(), 0
+    summaries = []
+    counts = integers.tolist()
+    at = 0
     while at < len(counts):
         zeros, nans, infs, rank = counts[at : at + 4]
-        shape, start = tuple(counts[at + 4 : at + 4 + rank]), at + 4 + rank
+        shape = tuple(counts[at + 4 : at + 4 + rank])
+        start = at + 4 + rank
         at = start + (shape[-1] if rank > 1 else 0)
         units = tuple(counts[start:at]) if reduce.unit_count(shape) else ()
         size = math.prod(shape)

@@ -39,7 +39,7 @@ class StepInfo:
     models: Sequence[Any]
     phase: Phase
     steps_per_execution: int = 1
-    # One backward pass goes wherever the loss leads, so what it does not reach has gradient zero.
+    # True if the backward pass covers all that the loss depends on. The rest has gradient zero.
     whole_backward: bool = False
     anchor: Any = None  # What that pass goes back to, if not to the trainable weights.
 
@@ -62,7 +62,7 @@ class StepObserver:
     """Adds values to a queue's records. The recorder tells it when a step begins and ends."""
 
     wanted = Wanted()
-    # It hooks layers only while a kept step is traced, so the other phases need no wrapped step.
+    # If true, layers are hooked only while a kept step is traced, and other phases are not wrapped.
     on_demand = False
     sees_layers = True
 
@@ -133,7 +133,8 @@ class Recorder:
         self.sent: set[QueueState] = set()
         self.left_out: dict[tuple[QueueState, str], Unrecordable] = {}  # By queue and name.
         self.loops: list[Any] = []  # The RNN and TimeDistributed layers that are running.
-        # For each functional model that is running: when it began, and its call as written.
+        # Two numbers for each running functional model: its start on `clock`, and the place of
+        # its current call in the user's code.
         self.position: list[int] = []
         self.clock = itertools.count()
         self._step = step
@@ -173,7 +174,8 @@ class Recorder:
     ) -> str:
         """Keep a tensor, and return the name it got. Raises `Unrecordable`."""
         numbered = unused(name, self._entries[queue])
-        value, position = self._kept(queue, tensor, scale), (*self.position, next(self.clock))
+        value = self._kept(queue, tensor, scale)
+        position = (*self.position, next(self.clock))
         self._entries[queue][numbered] = _Entry(numbered, kind, value, name, position)
         return numbered
 
@@ -203,8 +205,8 @@ class Recorder:
     ) -> Any:
         """A stand-in for the tensor, which records the gradient of the value just added as `name`.
 
-        That value is the tensor itself, or the first of `derived`. The second then turns the
-        tensor's gradient into the value's. For a layer's output, `others` are as in `Guard`.
+        If that value is not the tensor itself, `derived` holds the value, and a function that turns
+        the tensor's gradient into the value's. For a layer's output, `others` are as in `Guard`.
         """
         probe = _Probe(queue, name, derived[0] if derived else self.detach(tensor))
         self._probes.append(probe)
@@ -307,10 +309,10 @@ class Recorder:
         return layout, outputs
 
     def _numpy_reduces(self, value: Any) -> bool:
-        """Where the device is the CPU, NumPy reads the same memory, several times as fast.
+        """Whether NumPy takes the statistics, which on a CPU is faster than the step itself.
 
-        But a compiled step gives it its turn only after an execution, and holds the tensors
-        until then.
+        NumPy runs only after an execution, and the tensors are held until then. Long executions
+        therefore reduce inside the step.
         """
         if isinstance(value, Statistics):
             return True

@@ -46,8 +46,9 @@ class _ModelState:
 
 
 _models: WeakKeyDictionary[Any, _ModelState] = WeakKeyDictionary()
-_epochs: WeakKeyDictionary[Any, range] = WeakKeyDictionary()  # Those begun, by `CallbackList`.
-_generation = 0  # Spares `train_on_batch` a walk over the layers while no feeder changes.
+_epochs: WeakKeyDictionary[Any, range] = WeakKeyDictionary()  # Epochs begun, by `CallbackList`.
+# Rises whenever a queue or a tap is added or removed. Only then are a model's layers searched.
+_generation = 0
 
 
 def generation() -> int:
@@ -69,7 +70,7 @@ def keras_overridden() -> Iterator[None]:
 
 
 @functools.cache
-def override_keras_for_good() -> None:
+def override_keras_permanently() -> None:
     for patch in _patches():
         patch.__enter__()
 
@@ -101,7 +102,7 @@ def unwrap(model: Any, queue: QueueState) -> None:
 
 
 def queues_of(holder: Any) -> frozenset[QueueState]:
-    """The queues that a model or an optimizer feeds, or that a queue is."""
+    """The queues that a model or an optimizer feeds. For a queue, that queue itself."""
     if not isinstance(holder, keras.Layer):
         return frozenset(_queues_in(holder))
     attributes = (

@@ -92,8 +92,10 @@ class _Row:
     """One step of a scan's stacked output. The stack goes to the host once, and is cut there."""
 
     def __init__(self, stack: Any, step: int) -> None:
-        self._stack, self._step = stack, step
-        self.shape, self.nbytes = stack.shape[1:], stack.nbytes // len(stack)
+        self._stack = stack
+        self._step = step
+        self.shape = stack.shape[1:]
+        self.nbytes = stack.nbytes // len(stack)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return to_numpy(self._stack)[self._step, ...]

@@ -12,11 +12,13 @@ from outfeed_layers._reduce import SAMPLE_PLACES, SAMPLE_SIZE
 
 def summarise(values: list[Any]) -> tuple[Any, Any]:
     dtype = jnp.float64 if any(value.dtype == jnp.float64 for value in values) else jnp.float32
-    reals, integers = [], []
+    reals = []
+    integers = []
     for value in values:
         flat = value.astype(dtype).reshape(-1)
         finite = jnp.isfinite(flat)
-        nans, good = jnp.isnan(flat).sum(), finite.sum()
+        nans = jnp.isnan(flat).sum()
+        good = finite.sum()
         sample = flat[(SAMPLE_PLACES * flat.size).astype(int)] if flat.size > SAMPLE_SIZE else flat
         reals += [jnp.stack(_moments(flat, finite, good)), sample]
         counts = [(flat == 0).sum(), nans, flat.size - good - nans, value.ndim, *value.shape]

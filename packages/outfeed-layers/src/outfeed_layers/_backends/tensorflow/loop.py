@@ -80,8 +80,10 @@ def _growing_array(dtype: Any) -> Any:
 
 
 def _cut(run: Any, shapes: Any, steps: int) -> list[NDArray[Any]]:
-    flat, table = np.asarray(run), np.asarray(shapes)
-    values, start = [], 0
+    flat = np.asarray(run)
+    table = np.asarray(shapes)
+    values = []
+    start = 0
     for shape in table.reshape(steps, table.size // steps).tolist():
         end = start + math.prod(shape)
         values.append(flat[start:end].reshape(shape))

@@ -74,6 +74,6 @@ def _plus_bypass(direct: Any, at_logits: Any, tensor: Any, logits: Any, sigmoid:
         logits = tf.cast(logits, dtype)
         slope = tf.sigmoid(logits) * tf.sigmoid(-logits)
     else:
-        slope = tf.cast(tensor, dtype)  # A softmax's logits are the log of it, plus a constant.
+        slope = tf.cast(tensor, dtype)  # The logits are the softmax's log, plus a constant.
     bypass = tf.cast(tf.convert_to_tensor(at_logits), dtype) / tf.maximum(slope, _SMALLEST_SLOPE)
     return tf.cast(direct, dtype) + bypass

@@ -93,7 +93,7 @@ def _distributed(model: Any, step: _OneStep, reduction: str) -> _OneStep:
 
         def on_replica(data: Any) -> tuple[Any, list[list[Any]]]:
             outputs, extras = step(data)
-            # Each replica has layouts of its own, which say the same.
+            # Each replica makes its own layouts. They are equal, so the first is kept.
             for layout in extras:
                 layouts.setdefault(layout.queue, layout)
             parts = {layout.queue: tensors for layout, tensors in extras.items()}

@@ -9,11 +9,13 @@ from outfeed_layers._reduce import SAMPLE_PLACES, SAMPLE_SIZE
 
 def summarise(values: list[Any]) -> tuple[Any, Any]:
     dtype = tf.float64 if any(value.dtype == tf.float64 for value in values) else tf.float32
-    reals, integers = [], []
+    reals = []
+    integers = []
     for value in values:
         flat = tf.reshape(tf.cast(value, dtype), [-1])
         finite = tf.math.is_finite(flat)
-        nans, good = _count(tf.math.is_nan(flat)), _count(finite)
+        nans = _count(tf.math.is_nan(flat))
+        good = _count(finite)
         reals += [tf.stack(_moments(flat, finite, tf.cast(good, dtype))), _sample(flat)]
         integers += [_count(tf.equal(flat, 0)), nans, tf.size(flat) - good - nans, tf.rank(value)]
         integers += [tf.shape(value), _nonzeros_by_unit(value, flat)]

@@ -111,7 +111,7 @@ def _watch_other_names(
 
 
 def _on_gradient(tensor: Any, report: Report) -> None:
-    """A hook on the tensor would join its earlier hooks, from before any work in place."""
+    """Hook the tensor's node. A hook on the tensor could fire at its node before work in place."""
     tensor.grad_fn.register_prehook(functools.partial(_report, report, tensor.output_nr))
 
 

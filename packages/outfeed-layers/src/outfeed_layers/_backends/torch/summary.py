@@ -10,11 +10,14 @@ from outfeed_layers._reduce import SAMPLE_PLACES, SAMPLE_SIZE
 
 def summarise(values: list[Any]) -> tuple[Any, Any]:
     wide = any(value.dtype == torch.float64 for value in values)
-    reals, integers = [], []
+    reals = []
+    integers = []
     for value in values:
         flat = value.to(torch.float64 if wide else torch.float32).reshape(-1)
-        finite, size = flat.isfinite(), flat.numel()
-        nans, good = flat.isnan().sum(), finite.sum()
+        finite = flat.isfinite()
+        size = flat.numel()
+        nans = flat.isnan().sum()
+        good = finite.sum()
         reals.append(torch.stack(_moments(flat, finite, good) if size else [flat.sum()] * 4))
         reals.append(flat[_places(size, flat.device)] if size > SAMPLE_SIZE else flat)
         counts = [(flat == 0).sum(), nans, size - good - nans]
@@ -31,7 +34,8 @@ def _places(size: int, device: torch.device) -> torch.Tensor:
 
 
 def _moments(flat: Any, finite: Any, count: Any) -> list[Any]:
-    low, high = flat.where(finite, torch.inf).amin(), flat.where(finite, -torch.inf).amax()
+    low = flat.where(finite, torch.inf).amin()
+    high = flat.where(finite, -torch.inf).amax()
     # Scaled so that squares neither overflow nor vanish, by a number whose inverse is normal.
     tiny = torch.finfo(flat.dtype).max ** -0.9
     unit = torch.maximum(-low, high).clamp(tiny, 1 / tiny)

@@ -76,7 +76,7 @@ def anchor_for(tensor: Any, weight: Any) -> Any:
 
 @contextmanager
 def watch_training(weights: list[Any], counter: Any) -> Iterator[Training]:
-    """A gradient that `backward` leaves in a weight is the sign."""
+    """The model counts as trained once `backward` has left a gradient in its last weight."""
     training = Training()
 
     def note(weight: torch.Tensor) -> None:

@@ -60,7 +60,9 @@ def batch_norm(case: Case, verdict: Verdict) -> Iterator[Cause]:
 
 
 def no_nonlinearity(case: Case, verdict: Verdict) -> Iterator[Cause]:
-    score, simple, head = case.score, case.reference, case.head
+    score = case.score
+    simple = case.reference
+    head = case.head
     if score is None or head is None or not keras_graphs.is_made_of_layers(case.model):
         return
     inner = [each for each in case.layers if each is not head.layer]
@@ -139,7 +141,8 @@ def hidden_activations(case: Case, verdict: Verdict) -> Iterator[Cause]:
 
 
 def bottleneck(case: Case, verdict: Verdict) -> Iterator[Cause]:
-    run, head = case.run, case.head
+    run = case.run
+    head = case.head
     if head is None or not run.samples or not case.is_chain:
         return
     level = _level_of_narrowness(case)

@@ -24,7 +24,8 @@ _STANDARDISE = "Standardise each feature, for example with a `Normalization` lay
 
 def lost_inputs(case: Case, verdict: Verdict) -> Iterator[Cause]:
     """Inputs whose information is gone before any weight sees it."""
-    inputs, rows = case.training.inputs, len(case.training)
+    inputs = case.training.inputs
+    rows = len(case.training)
     if len(inputs) != 1 or rows < 32:
         return
     (x,) = inputs.values()
@@ -49,7 +50,7 @@ def lost_inputs(case: Case, verdict: Verdict) -> Iterator[Cause]:
             f"Set `input_dim` to at least {int(x.max()) + 1}.",
         )
         return
-    if not case.may_predict:  # The first few batches do not show what follows.
+    if not case.may_predict:  # This is the early look, with too few batches for these checks.
         return
     distinct = len(case.training.distinct())
     if distinct == 1:
@@ -98,7 +99,8 @@ def input_scale(case: Case, verdict: Verdict) -> Iterator[Cause]:
     if not numbers:
         return
     x = np.hstack([each[:1024] for each in numbers])
-    size, spread = float(np.sqrt(np.square(x).mean())), float(np.sqrt(x.var(0).mean()))
+    size = float(np.sqrt(np.square(x).mean()))
+    spread = float(np.sqrt(x.var(0).mean()))
     seen = run.samples[0].outputs.get(before[-1].name) if before else None
     if seen and not 0.5 < rms(seen) / (size or 1) < 2:  # The model changes the scale itself.
         yield from _after_preprocessing(case, before[-1].name, rms(seen), seen.std, size)
@@ -197,7 +199,8 @@ def target_scale(case: Case, verdict: Verdict) -> Iterator[Cause]:
     y = head.labels.astype(np.float64)
     if not np.isfinite(y).all():
         return
-    size, spread = float(np.sqrt(np.square(y).mean())), float(y.std())
+    size = float(np.sqrt(np.square(y).mean()))
+    spread = float(y.std())
     usual = float(np.percentile(np.abs(y - np.median(y)), 80))
     wild = float((np.abs(y - np.median(y)) > 30 * usual).mean())
     evidence = {"mean": float(y.mean()), "std": spread}
@@ -313,7 +316,9 @@ def zero_weights(case: Case, verdict: Verdict) -> Iterator[Cause]:
 
 def unrelated_labels(case: Case, verdict: Verdict) -> Iterator[Cause]:
     """A task may also be too hard for the simple models, so the network must have failed too."""
-    simple, score, progress = case.reference, case.score, case.progress
+    simple = case.reference
+    score = case.score
+    progress = case.progress
     if simple is None or score is None or simple.rows < 100 or verdict.failure == "non_finite":
         return
     if max(simple.best, simple.balanced) > 0.02 + 2.5 / math.sqrt(simple.rows):
@@ -322,7 +327,7 @@ def unrelated_labels(case: Case, verdict: Verdict) -> Iterator[Cause]:
     is_trained = case.run.typical_update > 2e-3 or score.loss_skill > 0.02
     has_moved = is_trained and progress.steps >= 30
     held_out = case.validation_scores.get(case.scores[0][0].path)
-    # It may learn its training data by heart, which only validation shows for certain.
+    # The model may have memorised its training data, so prefer the validation score.
     if not has_moved or (held_out.skill > 0.15 if held_out else score.skill > 0.6):
         return
     yield cause(

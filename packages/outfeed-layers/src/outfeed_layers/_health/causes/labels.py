@@ -40,12 +40,14 @@ def shapes(head: Head, case: Case) -> Iterator[Cause]:
 
 
 def label_values(head: Head, case: Case) -> Iterator[Cause]:
-    loss, labels = head.loss, head.labels
+    loss = head.loss
+    labels = head.labels
     if loss.ignored_class is not None:
         labels = labels[labels != loss.ignored_class]
     if not labels.size:
         return
-    low, high = float(labels.min()), float(labels.max())
+    low = float(labels.min())
+    high = float(labels.max())
     span = f"The labels run from {low:.4g} to {high:.4g}"
 
     def found(message: str, remedy: str, level: Level = Level.CERTAIN) -> Cause:
@@ -96,8 +98,9 @@ def label_values(head: Head, case: Case) -> Iterator[Cause]:
 
 
 def classes_as_numbers(case: Case, verdict: Verdict) -> Iterator[Cause]:
-    """Ratings and counts are whole numbers too, but a simple classifier cannot tell them apart."""
-    head, score = case.head, case.score
+    """Class ids trained as a regression. Unlike ratings, a simple classifier predicts them well."""
+    head = case.head
+    score = case.score
     if head is None or score is None or score.guesses is None or score.targets is None:
         return
     classes = np.unique(head.labels)

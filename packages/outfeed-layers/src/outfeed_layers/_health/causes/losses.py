@@ -20,7 +20,8 @@ def own_loss(head: Head, case: Case) -> Iterator[Cause]:
     shuffled = np.roll(perfect, 1, 0)
     if np.allclose(perfect, shuffled):
         return
-    right, wrong = loss.value(labels, perfect), loss.value(labels, shuffled)
+    right = loss.value(labels, perfect)
+    wrong = loss.value(labels, shuffled)
     score = case.score
     if math.isclose(right, wrong, rel_tol=1e-4, abs_tol=1e-6 * float(np.abs(labels).mean())):
         if math.isclose(right, 0, abs_tol=1e-5) and loss.value(labels, perfect + 1) != 0:
@@ -67,7 +68,9 @@ def own_loss(head: Head, case: Case) -> Iterator[Cause]:
 
 def choice(head: Head, case: Case) -> Iterator[Cause]:
     """Pairings that can train, but mostly train badly."""
-    loss, labels, activation = head.loss, head.labels, head.activation
+    loss = head.loss
+    labels = head.labels
+    activation = head.activation
 
     def found(message: str, remedy: str, level: Level = Level.LIKELY) -> Cause:
         return cause(level, "loss", head.name, message, remedy)
@@ -138,7 +141,8 @@ def loss_weights(case: Case, verdict: Verdict) -> Iterator[Cause]:
         return
     shares = [abs(head.loss.weight * score.constant_loss) for head, score in case.scores]
     if max(shares) > 30 * shares[0] > 0:
-        weak, strong = case.scores[0][0], case.scores[int(np.argmax(shares))][0]
+        weak = case.scores[0][0]
+        strong = case.scores[int(np.argmax(shares))][0]
         ratio = max(shares) / shares[0]
         yield cause(
             Level.STRONG,

@@ -19,7 +19,8 @@ _FAILURES_OF_TRAINING = ("constant", "poor")
 
 
 def settings(case: Case, verdict: Verdict) -> Iterator[Cause]:
-    optimizer, run = case.optimizer, case.run
+    optimizer = case.optimizer
+    run = case.run
     if optimizer is None or not case.progress.rates:
         return
     rate = case.progress.highest_rate
@@ -67,11 +68,13 @@ def settings(case: Case, verdict: Verdict) -> Iterator[Cause]:
 
 
 def schedule(case: Case, verdict: Verdict) -> Iterator[Cause]:
-    rates, steps = case.progress.rates, case.progress.steps
+    rates = case.progress.rates
+    steps = case.progress.steps
     if case.optimizer is None or len(rates) < 2 or not steps:
         return
     low, high = case.optimizer.usual_rates
-    first, last = rates[0][1], rates[-1][1]
+    first = rates[0][1]
+    last = rates[-1][1]
     peak_at, peak = max(rates, key=lambda point: point[1])
     faded = [(at, rate) for at, rate in rates if at > peak_at and rate < min(peak / 20, low / 5)]
     if faded and faded[0][0] <= steps / 2 and peak <= high and verdict.failure != "rose":
@@ -110,7 +113,9 @@ def schedule(case: Case, verdict: Verdict) -> Iterator[Cause]:
 
 
 def rate_too_high(case: Case, verdict: Verdict) -> Iterator[Cause]:
-    optimizer, run, losses = case.optimizer, case.run, case.progress.step_losses
+    optimizer = case.optimizer
+    run = case.run
+    losses = case.progress.step_losses
     if optimizer is None or not case.progress.rates:
         return
     rate = case.progress.highest_rate
@@ -178,7 +183,9 @@ def tiny_batches(case: Case, verdict: Verdict) -> Iterator[Cause]:
 
 
 def rate_too_low(case: Case, verdict: Verdict) -> Iterator[Cause]:
-    optimizer, update, steps = case.optimizer, case.run.typical_update, case.progress.steps
+    optimizer = case.optimizer
+    update = case.run.typical_update
+    steps = case.progress.steps
     if optimizer is None or not case.progress.rates or not _trained_too_little(verdict):
         return
     rate = case.progress.highest_rate
@@ -204,7 +211,8 @@ def rate_too_low(case: Case, verdict: Verdict) -> Iterator[Cause]:
 
 
 def too_few_steps(case: Case, verdict: Verdict) -> Iterator[Cause]:
-    progress, losses = case.progress, [loss for _, loss in case.curve]
+    progress = case.progress
+    losses = [loss for _, loss in case.curve]
     if not _trained_too_little(verdict) or not progress.ended:
         return
     updates = progress.steps // case.run.accumulation_steps

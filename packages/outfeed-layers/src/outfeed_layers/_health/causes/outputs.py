@@ -48,7 +48,8 @@ def mismatch(case: Case, verdict: Verdict) -> Iterator[Cause]:
 
 
 def _degenerate(head: Head, case: Case) -> Iterator[Cause]:
-    loss, labels = head.loss, head.labels
+    loss = head.loss
+    labels = head.labels
     classes = len(np.unique(labels))
     is_classes = is_whole(labels) and 2 < classes <= 1000 and loss.is_crossentropy
     widen = (
@@ -85,7 +86,8 @@ def _degenerate(head: Head, case: Case) -> Iterator[Cause]:
             _loss_for(head),
         )
     elif isinstance(head.layer, keras.layers.Softmax) and isinstance(head.layer.axis, int):
-        axis, rank = head.layer.axis, len(head.shape) + 1
+        axis = head.layer.axis
+        rank = len(head.shape) + 1
         if axis % rank == 0 or (axis % rank != rank - 1 and head.task == "classes"):
             yield cause(
                 Level.CERTAIN if axis % rank == 0 else Level.STRONG,
@@ -102,7 +104,8 @@ def _last_layers(head: Head, case: Case) -> Iterator[Cause]:
     if head.layer is None:
         return
     at = head.tail.index(head.layer)
-    after, before = head.tail[:at], head.tail[at + 1 :]
+    after = head.tail[:at]
+    before = head.tail[at + 1 :]
     for layer in after:
         if isinstance(layer, keras.layers.Dropout) and layer.rate:
             yield cause(
@@ -139,7 +142,8 @@ def _last_layers(head: Head, case: Case) -> Iterator[Cause]:
 
 
 def _logits(head: Head, case: Case) -> Iterator[Cause]:
-    loss, activation = head.loss, head.activation
+    loss = head.loss
+    activation = head.activation
     if not loss.is_crossentropy and loss.family != "divergence":
         return
     wanted = "sigmoid" if loss.family == "binary" else "softmax"
@@ -181,7 +185,8 @@ def _logits(head: Head, case: Case) -> Iterator[Cause]:
 
 
 def _range(head: Head, case: Case) -> Iterator[Cause]:
-    labels, activation = head.labels.astype(np.float64), head.activation
+    labels = head.labels.astype(np.float64)
+    activation = head.activation
     if head.loss.is_crossentropy or activation not in RANGES or head.task in (None, "classes"):
         return
     low, high = RANGES[activation]

@@ -42,7 +42,8 @@ def _non_finite(case: Case) -> Iterator[Cause]:
 
 def _classes(case: Case) -> Iterator[Cause]:
     for head in case.heads:
-        seen, held = head.targets(case.labels), head.targets(case.validation)
+        seen = head.targets(case.labels)
+        held = head.targets(case.validation)
         if seen is None or held is None or seen.task == "values" or seen.values.shape[1] > 1:
             continue
         classes, counts = np.unique(seen.values, return_counts=True)
@@ -74,7 +75,8 @@ def _inputs(case: Case) -> Iterator[Cause]:
         held = case.validation.inputs.get(name)
         if held is None or held.shape[1:] != seen.shape[1:]:
             continue
-        seen, held = _matrix(seen), _matrix(held)
+        seen = _matrix(seen)
+        held = _matrix(held)
         spread = math.sqrt(seen.var(0).mean()) or 1.0
         ratio = math.sqrt(held.var(0).mean()) / spread
         shift = math.sqrt(np.square(held.mean(0) - seen.mean(0)).mean()) / spread
@@ -114,8 +116,9 @@ def _targets(case: Case) -> Iterator[Cause]:
 
 
 def _pairing(case: Case) -> Iterator[Cause]:
-    """A simple model that generalises among the training rows cannot be overfitting."""
-    head, simple = case.head, case.reference
+    """If a simple model generalises within the training rows, the cause is not overfitting."""
+    head = case.head
+    simple = case.reference
     held = case.validation_scores.get(head.path) if head else None
     if head is None or simple is None or held is None or simple.best < 0.5:
         return
@@ -175,7 +178,8 @@ def _overfitting(case: Case) -> Iterator[Cause]:
 def _targets_shift(case: Case) -> tuple[Array, Array] | None:
     """The training and validation targets of a regression, if they are far apart."""
     for head in case.heads:
-        seen, held = head.targets(case.labels), head.targets(case.validation)
+        seen = head.targets(case.labels)
+        held = head.targets(case.validation)
         if seen is not None and held is not None and seen.task == "values":
             spread = seen.values.std() or 1
             shift = abs(held.values.mean() - seen.values.mean()) / spread

@@ -1,4 +1,4 @@
-"""How the weights start, which of them train, and what holds them back."""
+"""How the weights start, which of them train, and the dropout and regularizers on them."""
 
 import math
 from collections.abc import Iterator
@@ -208,7 +208,8 @@ def augmentation(case: Case, verdict: Verdict) -> Iterator[Cause]:
 
 
 def regularizer(case: Case, verdict: Verdict) -> Iterator[Cause]:
-    progress, shrinkage = case.progress, case.run.weight_growth
+    progress = case.progress
+    shrinkage = case.run.weight_growth
     if not progress.step_losses:
         return
     first_loss = progress.step_losses[0]
@@ -288,7 +289,7 @@ def _first_gain(case: Case, layer: Layer) -> float | None:
     gain = float(norm.mean) / math.sqrt(kernel.shape[-1])
     if gain >= 1:
         return gain
-    # Keras's default keeps the mean of both directions, so a widening layer shrinks its input.
+    # Glorot scaling averages fan-in and fan-out, so a widening layer shrinks its input by design.
     inputs = math.prod(kernel.shape[:-1])
     return min(gain / min(math.sqrt(2 * inputs / (inputs + kernel.shape[-1])), 1.0), 1.0)
 

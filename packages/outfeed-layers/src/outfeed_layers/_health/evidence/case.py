@@ -24,7 +24,7 @@ _FEWEST_EPOCHS = 5
 _FEWEST_UPDATES = 50
 _WINDOWS = 10
 _SHORTEST_WINDOW = 5
-_TRAINED_BIAS = 0.01  # A norm.
+_TRAINED_BIAS = 0.01  # A bias with a larger norm has been trained.
 _TRAINED_LOSS = 0.6  # As a share of the constant prediction's.
 _MERGES = ("Add", "Concatenate", "Multiply", "Average", "Dot", "Subtract", "Maximum")
 
@@ -101,7 +101,7 @@ class Case:
 
     @property
     def had_time(self) -> bool:
-        """With fewer updates, a sound model does poorly too."""
+        """Whether there were enough updates for a sound model to have learnt."""
         return self.progress.steps // self.run.accumulation_steps >= _FEWEST_UPDATES
 
     @property
@@ -147,7 +147,8 @@ class Case:
     @functools.cached_property
     def curve(self) -> list[tuple[int, float]]:
         """The training loss by step, as means over epochs or over tenths of a short run."""
-        progress, losses = self.progress, self.progress.step_losses
+        progress = self.progress
+        losses = self.progress.step_losses
         if len(progress.epoch_losses) >= _FEWEST_EPOCHS or not self.has_stock_step or not losses:
             points = zip(progress.epoch_ends, progress.epoch_losses, strict=True)
             return [(step, loss) for step, loss in points if math.isfinite(loss)]
@@ -174,7 +175,7 @@ class Case:
 
     @functools.cached_property
     def heads(self) -> list[Head]:
-        """None are known for a model that computes its loss in its own way."""
+        """The outputs that have a loss. Empty for a model that computes its loss in its own way."""
         if not self.has_stock_step or keras_layers.has_own_loss(self.model):
             return []
         symbolic = keras_graphs.symbolic_outputs(self.model)
@@ -202,7 +203,7 @@ class Case:
 
     @functools.cached_property
     def scores(self) -> list[tuple[Head, Score]]:
-        """On training data, the worst first."""
+        """Each head's score on training data, the worst first."""
         found = [
             (head, score)
             for head in self.heads
@@ -212,14 +213,14 @@ class Case:
 
     @functools.cached_property
     def validation_scores(self) -> dict[tuple[Any, ...], Score]:
-        """By the head's path."""
+        """Each head's score on validation data, by its path."""
         predictions = self._predict(self.validation) if self.scores else None
         scores = ((head.path, predictions and head.score(predictions)) for head, _ in self.scores)
         return {path: score for path, score in scores if score}
 
     @property
     def head(self) -> Head | None:
-        """The one that does worst."""
+        """The head that does worst."""
         return self.scores[0][0] if self.scores else next(iter(self.heads), None)
 
     @property
@@ -232,7 +233,7 @@ class Case:
 
     @functools.cached_property
     def reference(self) -> reference.Reference | None:
-        """For the head that does worst."""
+        """The simple models' scores, for the head that does worst."""
         rows = self.distinct_rows
         if self.head is None or (targets := self.head.targets(rows)) is None:
             return None

@@ -52,12 +52,12 @@ def predict(model: Any, rows: Rows, batch_size: int, widest: int) -> Predictions
 
 def _call(model: Any, values: list[Any], x: Any) -> dict[tuple[Any, ...], tuple[Any, Any]]:
     """Each dense output with its mask, by its path."""
-    unheard = Recorder(StepInfo([model], "call"), wiring.queues_of(model), ())
+    silent = Recorder(StepInfo([model], "call"), wiring.queues_of(model), ())
     with (
         warnings.catch_warnings(action="ignore"),
         tensors.aside(),
         tensors.no_gradients(),
-        unheard.active(),
+        silent.active(),
         keras.StatelessScope(list(zip(model.variables, values, strict=True)), collect_losses=True),
     ):
         outputs = keras.tree.flatten_with_path(model(x, training=False))

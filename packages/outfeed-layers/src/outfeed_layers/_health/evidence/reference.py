@@ -24,7 +24,7 @@ _NEIGHBOURS = 5
 
 @dataclass(frozen=True)
 class Reference:
-    """Skills as in `Targets.skill`."""
+    """The simple models' skills, as `Targets.skill` defines them."""
 
     rows: int
     linear: float
@@ -83,7 +83,8 @@ def _token_counts(tokens: Array) -> Array:
 
 
 def _random_features(features: Array) -> Array:
-    random, width = np.random.default_rng(0), features.shape[1]
+    random = np.random.default_rng(0)
+    width = features.shape[1]
     sums = features @ random.normal(size=(width, _RANDOM_FEATURES)) / np.sqrt(width)
     return np.asarray(np.maximum(sums + random.normal(size=_RANDOM_FEATURES), 0), np.float32)
 
@@ -93,9 +94,11 @@ def _ridge(features: Array, columns: Array, widths: tuple[int, ...]) -> list[Arr
     x = features.astype(np.float64)
     y = columns - columns.mean(0, np.float64)
     folds = [slice(fold, None, _FOLDS) for fold in range(_FOLDS)]
-    # Products are the costly part. Those of a fit are all rows' less the held-out ones'.
+    # Matrix products take most of the time. Each fit subtracts its held-out fold's from the total.
     products = [x[fold].T @ x[fold] for fold in folds]
-    all_products, all_sums, all_cross = sum(products), x.sum(0), x.T @ y
+    all_products = sum(products)
+    all_sums = x.sum(0)
+    all_cross = x.T @ y
     predictions = [np.empty(columns.shape) for _ in widths]
     for fold, product in zip(folds, products, strict=True):
         count = len(x) - len(x[fold])

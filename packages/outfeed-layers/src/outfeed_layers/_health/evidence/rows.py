@@ -45,7 +45,7 @@ class Batches:
             self._bytes = sum(array.nbytes for batch in batches for array in batch.values())
 
     def rows(self, structure: Any) -> "Rows":
-        """The batches in a row. Where shapes vary, as with padding, those of the commonest."""
+        """The kept batches, joined. If shapes vary, only those of the commonest shape are used."""
         by_shape: dict[Any, list[dict[str, Array]]] = {}
         for batch in self.kept.values():
             shapes = tuple((name, array.shape[1:]) for name, array in batch.items())

@@ -77,7 +77,7 @@ class Sample:
 
     @functools.cached_property
     def is_finite(self) -> bool:
-        """Whether the update was. A NaN that does not reach the weights does no harm."""
+        """Whether the update was finite. A NaN that does not reach the weights does no harm."""
         if not self.updates:  # No weights were seen, so go by the last output.
             return not any(last.nans or last.infs for last in list(self.outputs.values())[-1:])
         norms = (u.weights + u.gradient + u.change for u in self.updates.values())
@@ -100,7 +100,7 @@ class Run:
     broken_batch: Rows | None = None
     has_finite_loss: bool = False  # In the broken step.
     broken_sums: Record | None = None  # Of its tensors, if it was neither sampled nor replayed.
-    has_hidden_peers: bool = False  # Other processes add gradients, from layers that it cannot see.
+    has_hidden_peers: bool = False  # Other processes add gradients, and their layers are unseen.
     last_loss: float | None = None
     is_frozen: bool = False
     notes: list[str] = field(default_factory=list)  # What could not be looked at.
@@ -112,7 +112,8 @@ class Run:
                 break
             if (layer := self.layer_of(name)) and layer not in sample.gradients:
                 if (gradient := record.get(f"{name}_grad")) is not None:
-                    sample.outputs[layer], sample.gradients[layer] = record[name], gradient
+                    sample.outputs[layer] = record[name]
+                    sample.gradients[layer] = gradient
                 sample.outputs.setdefault(layer, record[name])
         for each in self.layers.values():
             if weights := [name for name in each.weights if f"{name}_norm" in record]:
@@ -149,7 +150,7 @@ class Run:
 
     @property
     def hidden(self) -> list[str]:
-        """Those before the last layer with weights, and no output of the model."""
+        """The layers before the last one with weights, except for the model's outputs."""
         order = self.order
         weighted = [at for at, name in enumerate(order) if self.layers[name].weights]
         return [name for name in order[: max(weighted, default=0)] if not self.layers[name].is_head]
@@ -174,7 +175,8 @@ class Run:
         """The size of the median layer's weights, over their size in the first step."""
         if not (finite := self.finite):
             return 1.0
-        first, last = finite[0].updates, finite[-1].updates
+        first = finite[0].updates
+        last = finite[-1].updates
         ratios = [
             last[n].weights / first[n].weights for n in first if n in last and first[n].weights
         ]

@@ -22,7 +22,7 @@ _USUAL_FOR_ADAM = (5e-4, 0.03)
 
 @dataclass(frozen=True)
 class Optimizer:
-    """`options` are the entries of its config."""
+    """An optimizer's class name and its numeric settings."""
 
     name: str
     options: dict[str, Any]

@@ -58,7 +58,8 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def task_of(labels: Array, output_shape: tuple[int, ...], loss: Loss) -> Task | None:
     """None if the labels do not line up with an output of that shape."""
-    shape, width = labels.shape[1:], output_shape[-1] if output_shape else 1
+    shape = labels.shape[1:]
+    width = output_shape[-1] if output_shape else 1
     if squeezed(shape) == squeezed(output_shape) and loss.family != "sparse":
         is_distribution = width > 1 and labels.min() >= 0 and np.allclose(labels.sum(-1), 1, 0.01)
         if is_distribution and (labels.max(-1) > 0.5).mean() > 0.9:

@@ -91,7 +91,8 @@ def _prose(text: str) -> str:
 def _loss(case: Case | None) -> dict[str, Any]:
     if case is None:
         return {"training": [], "validation": [], "constant": None, "broken": None}
-    progress, training = case.progress, case.curve
+    progress = case.progress
+    training = case.curve
     if case.has_stock_step and (losses := progress.step_losses):
         width = math.ceil(len(losses) / _MOST_POINTS)
         windows = {at: losses[at : at + width] for at in range(0, len(losses), width)}

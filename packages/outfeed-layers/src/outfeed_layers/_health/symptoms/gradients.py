@@ -22,8 +22,8 @@ def vanishing_gradient(run: Run, found: list[Finding]) -> Iterator[Finding]:
         return
     ratios = _ratios_to_the_top(run)
     trained = (name for name in ratios if run.layers[name].weights)
-    if starved := list(itertools.takewhile(lambda name: ratios[name] < VANISHING_RATIO, trained)):
-        worst = min(starved, key=ratios.__getitem__)
+    if vanishing := list(itertools.takewhile(lambda name: ratios[name] < VANISHING_RATIO, trained)):
+        worst = min(vanishing, key=ratios.__getitem__)
         culprit = _sudden_change(ratios, worst)
         cause = f" Most of it is lost in {culprit!r}." if culprit else ""
         yield Finding(
@@ -35,7 +35,7 @@ def vanishing_gradient(run: Run, found: list[Finding]) -> Iterator[Finding]:
             if culprit
             else "Use 'relu' or 'gelu' with a matching initializer, and add normalisation layers "
             "or residual connections.",
-            {"ratio": ratios[worst], "layers": starved, "steps": steps_of(run.recent)},
+            {"ratio": ratios[worst], "layers": vanishing, "steps": steps_of(run.recent)},
         )
 
 
@@ -43,10 +43,12 @@ def exploding_gradient(run: Run, found: list[Finding]) -> Iterator[Finding]:
     samples = [sample for sample in run.finite if sample.updates]
     if not samples:
         return
-    first, peak = samples[0], max(samples, key=_total_gradient)
-    before, after = _total_gradient(first), _total_gradient(peak)
+    first = samples[0]
+    peak = max(samples, key=_total_gradient)
+    before = _total_gradient(first)
+    after = _total_gradient(peak)
     ratios = _ratios_to_the_top(run)
-    swollen = [n for n in ratios if run.layers[n].weights and ratios[n] > EXPLODING_RATIO]
+    exploding = [n for n in ratios if run.layers[n].weights and ratios[n] > EXPLODING_RATIO]
     size = run.typical(lambda sample: _total_gradient(sample) / _total_weights(sample)) or 0.0
 
     if growth := _growth_to_a_stuck_output(run):
@@ -61,8 +63,8 @@ def exploding_gradient(run: Run, found: list[Finding]) -> Iterator[Finding]:
             "Lower the learning rate, or give the optimizer `global_clipnorm=1.0`.",
             {"first_norm": before, "norm": after, "steps": [first.step, peak.step]},
         )
-    elif swollen:
-        worst = max(swollen, key=ratios.__getitem__)
+    elif exploding:
+        worst = max(exploding, key=ratios.__getitem__)
         culprit = _sudden_change(ratios, worst)
         cause = f" Most of that growth is in {culprit!r}." if culprit else ""
         yield Finding(
@@ -72,7 +74,7 @@ def exploding_gradient(run: Run, found: list[Finding]) -> Iterator[Finding]:
             f"output.{cause}",
             "Start with smaller weights, add normalisation layers, or give the optimizer "
             "`global_clipnorm=1.0`.",
-            {"ratio": ratios[worst], "layers": swollen, "steps": steps_of(run.recent)},
+            {"ratio": ratios[worst], "layers": exploding, "steps": steps_of(run.recent)},
         )
     elif size > GRADIENT_OVER_WEIGHTS:
         name = _largest_gradient(samples[-1])
@@ -90,19 +92,19 @@ def underflow(run: Run, found: list[Finding]) -> Iterator[Finding]:
         return
     sizes = {name: run.typical(lambda s, name=name: _scaled_rms(s, name)) for name in run.order}  # type: ignore[misc]
     backward = {name: size for name, size in reversed(sizes.items()) if size is not None}
-    # A gradient of zero was either cut off or rounded away. What it should have been tells which.
+    # A zero gradient was cut off or rounded away. Estimate its size from the next layer's.
     for later, name in itertools.pairwise(list(backward)):
         if not backward[name]:
             gain = run.output_size(later) / (run.output_size(name) or math.inf)
             backward[name] = backward[later] * gain
-    faint = [
+    underflowing = [
         name
         for name, size in backward.items()
         if run.layers[name].is_float16 and size < UNDERFLOW_RMS
     ]
     trained = [name for name in backward if run.layers[name].weights]
-    if trained and trained[-1] in faint:
-        name = next(name for name in faint if name in trained)
+    if trained and trained[-1] in underflowing:
+        name = next(name for name in underflowing if name in trained)
         scale = run.recent[-1].loss_scale
         zeros = run.recent[-1].gradients[name].zero_share
         yield Finding(
@@ -117,7 +119,7 @@ def underflow(run: Run, found: list[Finding]) -> Iterator[Finding]:
                 "rms": backward[name],
                 "loss_scale": scale,
                 "zero_share": zeros,
-                "layers": faint,
+                "layers": underflowing,
                 "steps": steps_of(run.recent),
             },
         )
@@ -129,7 +131,8 @@ def _growth_to_a_stuck_output(run: Run) -> Finding | None:
     trained = [name for name in sizes if run.layers[name].weights]
     if not trained or not (stuck := stuck_output(run)):
         return None
-    first, last = next(iter(sizes)), next(reversed(sizes))
+    first = next(iter(sizes))
+    last = next(reversed(sizes))
     if sizes[last] < EXPLODING_RATIO * max(sizes[first], 1):
         return None
     ratios = {name: sizes[last] / size for name, size in sizes.items()}
@@ -149,7 +152,7 @@ def _growth_to_a_stuck_output(run: Run) -> Finding | None:
 def _ratios_to_the_top(run: Run) -> dict[str, float]:
     """Each hidden layer's gradient norm over the last one's. Those that get none are left out.
 
-    The output itself is no measure: a confident mistake makes the gradient at a softmax huge.
+    The output is not the reference, since a confident mistake makes a softmax's gradient huge.
     """
     norms = {name: run.typical(lambda s, name=name: s.gradient_norm(name)) for name in run.hidden}  # type: ignore[misc]
     reached = {name: norm for name, norm in norms.items() if norm}

@@ -51,7 +51,8 @@ def not_learning(run: Run, found: list[Finding]) -> Iterator[Finding]:
         remedy = "Remove that operation, or freeze those layers if they are meant to stay."
         yield _finding(cut_off[-1], message, remedy, samples, layers=cut_off, is_cause=True)
     if slow:
-        everywhere, ratio = len(still) == len(used), max(still[name] for name in slow)
+        everywhere = len(still) == len(used)
+        ratio = max(still[name] for name in slow)
         weights = "the weights" if everywhere else f"the weights of {listing(slow)}"
         amount = f"by more than {ratio:.0e} of their size" if ratio else "at all"
         message = (
@@ -74,7 +75,8 @@ def _movement(layer: str, samples: list[Sample]) -> float:
     ]
     if not updates:
         return 0.0
-    (start, first), (end, last) = updates[0], updates[-1]
+    (start, first) = updates[0]
+    (end, last) = updates[-1]
     # With accumulation or a warm-up, the sampled steps may be the ones that change nothing.
     drift = abs(last.weights - first.weights) / (last.weights or 1) / (end - start or 1)
     return max(drift, *(update.ratio for _, update in updates))

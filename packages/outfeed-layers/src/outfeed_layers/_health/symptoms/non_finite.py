@@ -34,24 +34,26 @@ def non_finite(run: Run, found: list[Finding]) -> Iterator[Finding]:
         "since": step,
         "in_data": _faulty_data(run, record),
     }
-    spoilt = [n for n, each in sample.updates.items() if math.isnan(each.weights)] if sample else []
+    broken_layers = (
+        [n for n, each in sample.updates.items() if math.isnan(each.weights)] if sample else []
+    )
     layer: str | None = None
-    if spoilt and sample is run.samples[0]:
-        layer = spoilt[0]
+    if broken_layers and sample is run.samples[0]:
+        layer = broken_layers[0]
         message = f"The weights of {layer!r} held NaN or inf before training began."
         remedy = "Build the model anew, or load an earlier checkpoint."
         evidence["is_cause"] = True
     elif in_data := evidence["in_data"]:
         parts = " and ".join(dict.fromkeys(_PARTS[name.partition("/")[0]] for name in in_data))
-        if where and where.direction == "forward" and not spoilt:
+        if where and where.direction == "forward" and not broken_layers:
             layer = run.layer_of(where.name)
         message = (
             f"NaN or inf came with the data of step {step}, in the {parts} ({listing(in_data)})."
         )
         remedy = "Drop or fill in the samples with missing values. `numpy.isfinite` finds them."
         evidence["is_cause"] = True
-    elif spoilt or record is None or (where is None and run.has_finite_loss):
-        layer = next(iter(spoilt), None)
+    elif broken_layers or record is None or (where is None and run.has_finite_loss):
+        layer = next(iter(broken_layers), None)
         weights = f"the weights of {layer!r}" if layer else "the weights"
         message = f"Around step {step}, {weights} turned to NaN or inf outside any training step."
         remedy = "Look for a callback or a checkpoint that sets the weights."

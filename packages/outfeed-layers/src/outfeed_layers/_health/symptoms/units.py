@@ -10,7 +10,7 @@ from outfeed_layers._statistics import Statistics, share_below
 DEAD_SHARE = 0.45
 FEWEST_DEAD = 8  # In a small layer, a few unlucky units make a large share.
 FEWEST_ROWS = 32
-BLOCKING_SHARE = 0.9  # So little passes such a layer that the layers around it look ill too.
+BLOCKING_SHARE = 0.9  # Above this share, the neighbouring layers show symptoms too.
 SATURATED_SHARE = 0.7
 WRONG_LOSS = 1.0  # A clipped cross-entropy is 16 for a certain mistake, and 0 for a certain hit.
 CERTAINTY = 0.98
@@ -27,10 +27,11 @@ _FLAT_ENDS = {
 
 def dead_units(run: Run, found: list[Finding]) -> Iterator[Finding]:
     for name in run.order:
-        if not _can_die(run, name) or not (recent := _enough(run, name)):
+        if not _can_die(run, name) or not (recent := _samples_with_enough_rows(run, name)):
             continue
         pooled = Statistics.merge(sample.outputs[name] for sample in recent)
-        units, dead = len(pooled.unit_nonzeros), pooled.unit_nonzeros.count(0)
+        units = len(pooled.unit_nonzeros)
+        dead = pooled.unit_nonzeros.count(0)
         if not units or (dead < units and (dead < FEWEST_DEAD or dead < DEAD_SHARE * units)):
             continue
         since = run.since(functools.partial(_has_dead, layer=name, share=0.8 * dead / units))
@@ -142,17 +143,17 @@ def stuck_output(run: Run) -> str | None:
 
 
 def _clipped_share(sample: Sample, layer: str) -> float | None:
-    """How much of the output has no gradient, if it is certain. A mask leaves none either."""
+    """The share of zero gradients. Masks give zeros too, so the outputs must be near 0 or 1."""
     if layer not in sample.gradients:
         return None
     output = sample.outputs[layer]
-    # Of numbers between 0 and 1, the squares have the same mean only if each is 0 or 1.
+    # For values from 0 to 1, the mean square equals the mean only if each value is 0 or 1.
     is_certain = rms(output) ** 2 >= CERTAINTY * output.mean or output.mean < _CLIP
     return sample.gradients[layer].zero_share if is_certain else 0.0
 
 
-def _enough(run: Run, layer: str) -> list[Sample]:
-    """The recent samples, and with small batches earlier ones too. None if all are too few."""
+def _samples_with_enough_rows(run: Run, layer: str) -> list[Sample]:
+    """The recent samples, and with small batches earlier ones too. Empty if rows are too few."""
     samples = [sample for sample in run.finite if layer in sample.outputs]
     parts = [sample.outputs[layer] for sample in samples]
     rows = [part.size // (len(part.unit_nonzeros) or 1) for part in parts]

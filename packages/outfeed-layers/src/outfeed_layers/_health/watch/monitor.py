@@ -65,7 +65,7 @@ class Monitor(StepObserver):
         self._on_interrupt = on_interrupt
         self._structures: dict[Phase, Any] = {}
         self._training = Batches()
-        self._labels = Batches()  # Without their inputs, far more of them fit.
+        self._labels = Batches()  # Labels alone, so that far more rows fit.
         self._validation = Batches()
         self._validation_steps = 0
         self._epochs = 0
@@ -95,7 +95,7 @@ class Monitor(StepObserver):
         self._steps_in_epoch = 0
 
     def blame_last_step(self) -> None:
-        """For weights that are not finite now, which no later step has shown."""
+        """Mark the last step as broken. Only a later step could have shown its weights' NaN."""
         if self._last_good is not None and self.broken is None:
             self._blame(self._last_good)
 
@@ -140,7 +140,7 @@ class Monitor(StepObserver):
         return size <= most and not tensors.has_peers(model)  # A replay would need all of them.
 
     def _keep_weights(self, recorder: Recorder) -> None:
-        """Their sum and, for a replay, a copy of them and of the random states."""
+        """Record the weights' sum and, for a replay, a copy of the weights and random states."""
         trainable = self._model.trainable_variables
         others = self._model.non_trainable_variables
         values, other_values = recorder.state or ([each.value for each in trainable], others)

@@ -15,7 +15,7 @@ _WIDEST_GAP = 100  # In executions of the step function.
 
 
 class Sampling(Schedule):
-    """Keeps the first training steps, then ever fewer, and any that is asked for.
+    """Keeps the first training steps, then steps at growing gaps, and any that is requested.
 
     With `in_one_function`, the steps in between return their values too, which are dropped.
     """
@@ -73,7 +73,7 @@ class Overview(Observer):
         self.leave_out(what)
 
     def takes(self, named: NamedLayer) -> bool:
-        """Neither a nested model, whose output is its last layer's, nor a part of a stock layer."""
+        """Skip the parts of Keras's layers, and nested models, which repeat a layer's output."""
         stock_parent = type(named.parent).__module__.startswith("keras.")
         is_part = stock_parent and not isinstance(named.parent, keras.Model)
         return not is_part and not isinstance(named.layer, keras.Model)

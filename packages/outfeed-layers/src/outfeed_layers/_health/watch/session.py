@@ -103,11 +103,13 @@ class Session:
     def case(self, *, ended: bool) -> Case:
         """All that is known so far."""
         keras_layers.sync_state(self._model)
-        monitor, progress, run = self.monitor, self._progress, self.run
+        monitor = self.monitor
+        progress = self._progress
+        run = self.run
         monitor.catch_up()
         self._collect(wait=True)
         self._note_learning_rate()
-        if ended and not monitor.broken and _has_spoilt_weights(self._model):
+        if ended and not monitor.broken and _has_non_finite_weights(self._model):
             monitor.blame_last_step()
         if monitor.broken and not self._replayed:
             self._look_into_broken_step()
@@ -151,7 +153,8 @@ class Session:
 
     def _look_into_broken_step(self) -> None:
         """Make the broken step the last sample. Those after it show nothing but NaN."""
-        broken, run = self.monitor.broken, self.run
+        broken = self.monitor.broken
+        run = self.run
         assert broken is not None
         self._replayed = True
         run.broken_step = broken.step
@@ -166,7 +169,8 @@ class Session:
         step = self._model.train_function
         epoch = step.epoch
         self._sampling.request_one()
-        expected, self.monitor.expected_steps = self.monitor.expected_steps, 0
+        expected = self.monitor.expected_steps
+        self.monitor.expected_steps = 0
         with step.only_for({self._samples, self.monitor.queue}):
             replay(self._model, broken)
         step.epoch = epoch
@@ -188,6 +192,6 @@ def _one_function_is_cheaper(model: Any, params: Mapping[str, Any]) -> bool:
     return bool(sampling < _COMPILING_A_VARIABLE * len(sizes))
 
 
-def _has_spoilt_weights(model: Any) -> bool:
+def _has_non_finite_weights(model: Any) -> bool:
     arrays = (tensors.to_numpy(tensors.capture(each, None)) for each in model.trainable_weights)
     return not all(np.isfinite(array).all() for array in arrays)
