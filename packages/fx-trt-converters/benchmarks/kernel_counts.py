@@ -75,7 +75,7 @@ def ours(case: Case, precision: str) -> Kernels:
 
 
 def unguarded(case: Case, precision: str) -> Kernels:
-    """Ours with NaN for a query that may attend to nothing, as on the ONNX route. That is wrong."""
+    """Our network without its guard, so that a fully masked query gives NaN as through ONNX."""
     with mock.patch.object(attention, "zero_hidden_rows", lambda result, _: result):
         return ours(case, precision)
 

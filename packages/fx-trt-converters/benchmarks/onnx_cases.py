@@ -1,4 +1,4 @@
-"""Proves the CPU evaluator without our converters.
+"""Tests the CPU evaluator without our converters.
 
 NVIDIA's `OnnxParser` builds a network from each node test case of the `onnx` package. The evaluator
 computes it, and the result is compared with the case's expected outputs.
@@ -19,7 +19,7 @@ import torch
 from fx_trt_converters import reference
 from fx_trt_converters.compat import library
 
-# Why each mismatch is none of the evaluator's: found by reading the parser's network back.
+# The cause of each mismatch, which shows in the layers that the parser made.
 EXPLAINED = {
     r"triu(_(neg|pos|square|square_neg|one_row|out_pos|out_neg_out))?": (
         "The parser takes a missing `upper` for 0, not 1. With the attribute set, they match."

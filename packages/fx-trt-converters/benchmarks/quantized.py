@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 import fx_trt_converters as fx_trt
 
 FIRST_SCORED = 48
-"""Of the shuffled images. The method was worked out on others."""
+"""The first of the shuffled images to score. The calibration was tuned on other images."""
 MASKED = slice(3, -1, 6)
 """The positions of the masked tokens in each passage."""
 

@@ -45,7 +45,8 @@ def graph(body, output="float[3] y"):
 
 def loop(body, count="n", result="y", condition="yes", stop="go = Identity(c)"):
     """`body` makes a `row` from the counter `t`, and the loop adds the rows up."""
-    return f"""{result} = Loop({count}, {condition}, start) <body = b (int64 t, bool c, float[3] sum)
+    return f"""{result} = Loop({count}, {condition}, start)
+        <body = b (int64 t, bool c, float[3] sum)
         => (bool go, float[3] total) {{ {body} total = Add(sum, row) {stop} }}>"""
 
 
@@ -107,7 +108,9 @@ GUARDED = {
     "positions": f"p = Range(zero, n, one) rows = Gather(table, p) {SUM}",
     "a constant into a dynamic axis": "y = Gather(x, two)",
     "a counter": loop("row = Gather(table, t)"),
-    "a counter without a condition": loop("row = Gather(table, t)", condition="", stop="go = Identity(yes)"),
+    "a counter without a condition": loop(
+        "row = Gather(table, t)", condition="", stop="go = Identity(yes)"
+    ),
     "a counter plus one": loop("u = Add(t, one) row = Gather(x, u)", count="three"),
     "data in a loop": loop("j = Gather(i, t) row = Gather(table, j)", count="two"),
     "a search": loop(
@@ -119,7 +122,8 @@ GUARDED = {
     "a constant in a branch": branch("a = Gather(x, three)"),
     "a branch in a loop": loop(branch("a = Gather(table, t)", result="row")),
     "a loop in a branch": branch(loop("row = Gather(table, t)", result="a")),
-    "a scan": """y = Scan<num_scan_inputs = 1, body = b (float[3] sum, int64 j) => (float[3] total) {
+    "a scan": """y = Scan<num_scan_inputs = 1,
+        body = b (float[3] sum, int64 j) => (float[3] total) {
         row = Gather(x, j) total = Add(sum, row) }>(start, i)""",
 }
 

@@ -126,6 +126,30 @@ def test_the_error_for_a_detector_names_the_parts_that_convert(choose, error):
         fx_trt.convert(model.eval(), (torch.randn(5, 4),))
 
 
+def test_the_error_for_torchvisions_detectors_names_their_backbone():
+    detection = pytest.importorskip("torchvision.models.detection", reason="needs torchvision")
+    backbone = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 8, 8))
+    backbone.out_channels = 4
+    anchors = detection.anchor_utils.AnchorGenerator(((16,),), ((1.0,),))
+    boxes = detection.anchor_utils.DefaultBoxGenerator([[2]])
+    small = {"min_size": 32, "max_size": 32}
+    head = detection.ssd.SSDHead([4], [4], 2)
+    for model in (
+        detection.FasterRCNN(backbone, 2, rpn_anchor_generator=anchors, **small),
+        detection.RetinaNet(backbone, 2, anchor_generator=anchors, **small),
+        detection.ssd.SSD(backbone, boxes, (32, 32), 2, head=head),
+    ):
+        with pytest.raises(fx_trt.FxTrtError, match=r"on their own: .*'backbone'"):
+            fx_trt.convert(model.eval(), ([torch.rand(3, 32, 32)],))
+
+
+def test_torchvisions_resize_of_bytes():
+    v2 = pytest.importorskip("torchvision.transforms.v2", reason="needs torchvision")
+    images = torch.randint(256, (2, 3, 37, 50), dtype=torch.uint8)
+    model = v2.Resize((16, 24)).eval()
+    assert torch.equal(fx_trt.convert(model, (images,)).evaluate(images), model(images))
+
+
 class Detect(torch.nn.Module):
     """Suppression on a detector's output of shape (batch, 4 + classes, anchors)."""
 
@@ -173,7 +197,9 @@ def yolo11():
 
 
 @pytest.mark.parametrize("make", [TinyYolo, yolo11])
-def test_a_detector_converts_whole_at_dynamic_sizes(make):
+def test_a_detector_converts_whole_at_dynamic_sizes(make, monkeypatch, tmp_path):
+    monkeypatch.setenv("YOLO_OFFLINE", "true")
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
     model = Detect(make()).eval()
     axes = {0: BATCH, 2: 32 * Dim("rows", min=2, max=8), 3: 32 * Dim("columns", min=2, max=8)}
     network = fx_trt.convert(model, (torch.rand(2, 3, 64, 96),), (axes,))

@@ -1,4 +1,4 @@
-"""What is said about single nodes, sizes and modules, in the terms of the user's model."""
+"""The findings of a report on single nodes, sizes and modules."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ def _float32_at_most(number: float) -> float:
 def _suppress(
     boxes: Tensor, scores: Tensor, classes: Tensor | None, overlap: float, most: int
 ) -> Tensor:
-    """The indices. A box with a score of -inf is out of the running."""
+    """The indices. A box with a score of -inf is never kept."""
     indices = torch.full((len(boxes), most), -1, device=boxes.device)
     images = torch.arange(len(boxes), device=boxes.device)
     near, far = boxes[..., :2], boxes[..., 2:]

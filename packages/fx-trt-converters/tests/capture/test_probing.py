@@ -180,12 +180,76 @@ def test_state_that_the_same_input_twice_does_not_show():
             previous, self.last = x if self.last is None else self.last, x
             return 2 * x - previous
 
-    with pytest.raises(fx_trt.TraceError, match="second call gives another result"):
+    with pytest.raises(fx_trt.TraceError, match="later call gives another result"):
         fx_trt.convert(Change(), (X,))
     counting = Stateful(lambda m, x: setattr(m, "steps", m.steps + 1))
     counting.steps = 0
     with pytest.raises(fx_trt.TraceError, match="'steps' when it runs, and again"):
         fx_trt.convert(counting, (X,))
+
+
+class Schedule:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return self.calls > 9
+
+
+def clock(m, x):
+    m.time += 0.1
+    return x * 2 if m.time > 5 else x + 0
+
+
+def history(m, x):
+    m.log = [*m.log, "call"]
+    return x * 2 if len(m.log) > 9 else x + 0
+
+
+def running_maximum(m, x):
+    m.peak = torch.maximum(m.peak, x.max())
+    return x / m.peak
+
+
+def delay(m, x):
+    oldest, *m.line = (*m.line, x)
+    return x + oldest
+
+
+def in_the_class(m, x):
+    type(m).calls += 1
+    return x * 2 if m.calls > 99 else x + 0
+
+
+CALLS = 0
+
+
+def in_a_global(m, x):
+    global CALLS
+    CALLS += 1
+    return x * 2 if CALLS > 99 else x + 0
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        clock,
+        history,
+        running_maximum,
+        delay,
+        in_the_class,
+        in_a_global,
+        lambda m, x: x + m.schedule(),
+    ],
+)
+def test_state_that_shows_only_after_many_calls_or_on_other_data(forward):
+    model = type("Model", (nn.Module,), {"forward": forward, "calls": 0})()
+    model.time, model.log, model.schedule = 0.0, [], Schedule()
+    model.peak, model.line = torch.tensor(50.0), [X] * 9
+    with pytest.raises(fx_trt.TraceError, match="An engine keeps no state"):
+        fx_trt.convert(model, (X,))
+    assert (model.time, model.log, model.schedule.calls, model.peak) == (0, [], 0, 50)
 
 
 def test_a_plain_tensor_that_is_written_in_place():
@@ -196,7 +260,7 @@ def test_a_plain_tensor_that_is_written_in_place():
 
 
 def test_state_that_does_not_reach_the_next_result_is_noted():
-    model = Stateful(lambda m, x: setattr(m, "last", x))
+    model = Stateful(lambda m, x: setattr(m, "last", [x, {"sum": x.sum(), "rows": 4}]))
     report = fx_trt.check(model, (X,), ({0: BATCH},))
     assert report.ok
     assert "changes 'last' when it runs" in report.notes[0]

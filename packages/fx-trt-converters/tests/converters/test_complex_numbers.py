@@ -123,3 +123,16 @@ FREQUENCIES = torch.tensor([2764.6, 1, 0.7, 1e-4 / 3], dtype=torch.float64)
 def test_the_sine_of_a_float64_product_is_right_for_large_angles(function):
     large = torch.randn(64) * torch.logspace(-3, 6, 64)
     assert_converts(function, torch.rand(64), others=[(large,)], tolerance=5e-6)
+
+
+@pytest.mark.parametrize(
+    "step", [torch.floor, torch.Tensor.long, lambda t: t >= 503.9999999999, lambda t: t % 1]
+)
+def test_a_step_function_of_float64_positions_is_left_to_pytorch(step):
+    """720 * 0.7 is just below 504 in float64, and 504 in float32."""
+    model = Fn(lambda x: x + step(torch.arange(x.shape[0], dtype=torch.float64) * 0.7).float())
+    arguments = model, (torch.zeros(8),), (({0: torch.export.Dim("n", min=2, max=800)},),)
+    with pytest.raises(fx_trt.UnsupportedError, match="needs float64"):
+        fx_trt.convert(*arguments)
+    x = torch.zeros(800)
+    torch.testing.assert_close(fx_trt.compile(*arguments, runtime="reference")(x), model(x))

@@ -4,6 +4,7 @@ from support import BATCH, assert_converts
 from torch.export import Dim
 
 ops = pytest.importorskip("torchvision.ops", reason="needs torchvision's operators")
+pytestmark = pytest.mark.quick
 SIZE = Dim.DYNAMIC(min=8, max=30)
 
 

@@ -82,12 +82,22 @@ def test_indices_that_are_valid_by_construction_cost_nothing(function):
     assert "REDUCE" not in layer_types(fx_trt.convert(Fn(function), (X,), (AXES[:1],)))
 
 
-def test_outputs_that_cannot_show_it_are_refused():
-    model = Fn(lambda x, i: x[i] > 3)
+@pytest.mark.parametrize("function", [lambda x, i: x[i] > 3, lambda x, i: (x[i] > 3, x[i])])
+def test_outputs_that_cannot_show_it_are_refused(function):
+    model = Fn(function)
     with pytest.raises(fx_trt.UnsupportedError, match="floats, int32 or int64"):
         fx_trt.convert(model, (X, GOOD))
     module = fx_trt.compile(model, (X, GOOD), runtime="reference")
-    assert torch.equal(module(X, GOOD), model(X, GOOD))
+    torch.testing.assert_close(module(X, GOOD), model(X, GOOD))
+    with pytest.raises(fx_trt.InputError, match="out of"):
+        module(X, GOOD + 1)
+
+
+def test_a_bool_output_that_does_not_depend_on_the_lookup_is_right():
+    network = fx_trt.convert(Fn(lambda x, i: (x > 3, x[(i * 1.0).long()])), (X, GOOD))
+    is_large, rows = network.evaluate(X, GOOD + 1)
+    assert torch.equal(is_large, X > 3)
+    assert rows.isnan().all()
 
 
 @pytest.mark.parametrize(

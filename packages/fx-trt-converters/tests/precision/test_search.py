@@ -125,6 +125,22 @@ def test_a_tighter_limit_keeps_more():
     )
 
 
+def test_an_error_just_above_the_limit_is_refused():
+    model, x = mlp(), torch.randn(4, 64)
+    options = {"precision": "bf16", "keep_half": ["*"], "tf32": False}
+    error = fx_trt.convert(model, (x,), **options).precision.error
+    with pytest.raises(fx_trt.MismatchError, match="`max_error` is"):
+        fx_trt.convert(model, (x,), **options, max_error=error * 0.9)
+
+
+def test_tf32_goes_off_if_that_is_what_meets_the_limit():
+    model, x = nn.Linear(64, 64).eval(), torch.randn(4, 64)
+    options = {"precision": "fp16", "keep_float32": ["*"]}
+    error = fx_trt.convert(model, (x,), **options).precision.error
+    network = fx_trt.convert(model, (x,), **options, max_error=error * 0.9)
+    assert not network.describe()["tf32"]
+
+
 def test_the_innermost_pin_decides():
     model = chain(body=mlp(), head=nn.Linear(64, 64))
     pins = {"keep_float32": ["body"], "keep_half": ["body.mid*"]}

@@ -116,7 +116,8 @@ def compile(
             assembly.profiles,
             self_tests_of(assembly) if verify else (),
         )
-    schedule, checks = schedule_of(program, parts), index_checks_of(program)
+    schedule = schedule_of(program, parts)
+    checks = parts.index_checks or index_checks_of(program)
     contents = Contents(
         program.signature,
         dataclasses.replace(schedule, steps=(*checks.steps, *schedule.steps)),
@@ -133,7 +134,7 @@ def compile(
 
 
 def _copied(value: Any) -> Any:
-    """With tensors of its own, which later changes to the model leave alone."""
+    """A copy with cloned tensors, so that later changes to the model do not reach it."""
     return pytree.tree_map_only(torch.Tensor, torch.clone, value)
 
 

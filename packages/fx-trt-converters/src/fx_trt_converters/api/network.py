@@ -149,15 +149,16 @@ def convert(
             result's keys. By default they are `output_0`, `output_1` and so on.
         profiles: Several optimization profiles in place of one. Each maps the names of some axes
             to a size, to `(min, max)` or to `(min, optimum, max)`.
-        precision: "fp16" or "bf16" moves a float32 model to half precision, except where the
-            examples show that it would overflow or lose too much. Inputs and outputs stay float32.
+        precision: "fp16" or "bf16" moves a float32 model to half precision, except where it
+            would overflow or lose too much. Inputs and outputs stay float32.
             "int8" and "fp8" quantize it, and need `data`.
         data: Real inputs, one call in each item: a tensor, a tuple or a dict of keywords. The
             network is compared on all. A precision is chosen on half, and confirmed on the rest.
         keep_float32: Names of modules that must stay in float32. `*` matches any text.
         keep_half: Names of modules that must be in half precision, whatever the examples show.
-        max_error: The error that half precision may add on the examples, as a share of each
-            output's largest value. The default is 0.01 for "fp16" and 0.04 for "bf16".
+        max_error: The error that `precision` may add on the data or the examples, as a share of
+            each output's largest value. The default is 0.01 for "fp16", 0.04 for "bf16", and 0.1
+            for "int8" and "fp8".
         tf32: Whether a GPU may round the factors of float32 products to ten bits, for speed. By
             default it may, unless that changes the result by more than 2%.
         gpu: The GPU to build for, as a name ("RTX 4090") or a compute capability ("8.9"), or a

@@ -68,7 +68,7 @@ class Options:
     gpu: Any = None
     data: Any = None
     axis_names: Sequence[tuple[str, str, int]] = ()
-    """For the command line, as a file has none: a name, and the input and axis that get it."""
+    """From `--axis`, since a `.pt2` file names no axes: a name, an input and that input's axis."""
 
     def target(self) -> Target:
         return Target(gpus.chosen(self.gpu), self.tf32 is not False)
@@ -103,7 +103,7 @@ class Options:
             if tf32 is None and precision.error > precision.max_error:
                 # TF32 in the products that stay in float32 may be what loses too much.
                 without, stricter = lower_precision(traced, request, data, False)
-                if stricter.error < 0.5 * precision.error:
+                if stricter.error <= max(precision.max_error, 0.5 * precision.error):
                     note = f"TF32 is off, because with it the error would be {precision.error:.2%}."
                     program = dataclasses.replace(without, notes=[*without.notes, note])
                     precision, tf32 = stricter, False

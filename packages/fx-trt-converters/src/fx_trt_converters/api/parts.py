@@ -16,7 +16,7 @@ from ..program.eager import repeatable
 from ..program.state import preserved
 
 _ATTEMPTS = 12
-"""Each is a trace, and the user is waiting for an error message."""
+"""The most submodules to try. Each needs a trace, and the user is waiting for an error."""
 
 
 def advice_on_parts(model: Any, inputs: Any, kwargs: Any) -> str:

@@ -222,7 +222,7 @@ class Value:
         return binary("GREATER", self, other)
 
     def __le__(self, other: Operand) -> Value:
-        return (self < other) | self.eq(other)  # Not "not greater": that is true of NaN.
+        return (self < other) | self.eq(other)  # "Not greater" would be true of NaN.
 
     def __ge__(self, other: Operand) -> Value:
         return (self > other) | self.eq(other)

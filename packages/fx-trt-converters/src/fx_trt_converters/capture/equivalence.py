@@ -125,7 +125,7 @@ def are_equivalent(first: Sized, second: Sized) -> bool:
     seen: set[tuple[Node, Node]] = set()
 
     def pair_up(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
-        """Compares all that is no node. The nodes wait for their turn."""
+        """Compare the arguments that are not nodes, and queue the nodes for comparison."""
         if len(ours) != len(theirs):
             return False
         for a, b in zip(map(first.resolved, ours), map(second.resolved, theirs), strict=True):

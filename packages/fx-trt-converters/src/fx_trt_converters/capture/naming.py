@@ -47,7 +47,7 @@ def name_axes(
 def output_names(
     wanted: Any, tree: Any, is_tensor: Sequence[bool], inputs: Collection[str]
 ) -> list[str]:
-    """A name for each leaf of the result that `is_tensor`. None is also that of an input."""
+    """A name for each leaf of the result that `is_tensor`. No name equals an input's."""
     numbered = [f"output_{index}" for index in range(sum(is_tensor))]
     if wanted is None:
         return distinct(numbered, inputs, "{}_")

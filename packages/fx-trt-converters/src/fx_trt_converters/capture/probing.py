@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -28,33 +29,49 @@ def probe_state(program: Program) -> None:
     examples = program.inputs_at()
     with preserved(model) as snapshot, on_the_examples():
         call_model(program, examples)
-        changed = ", ".join(f"'{path}'" for path in snapshot.changes()[:5])
+        changed = snapshot.changes()
+    varied = next(variations(examples))
+    # NaN reaches every result that reads it, as through a running maximum that no input raises.
+    poisoned = [torch.full_like(x, math.nan) if x.is_floating_point() else x for x in varied]
+    for earlier, later in ((examples, varied), (varied, examples), (poisoned, examples)):
+        with suppress(InputError):
+            _refuse_memory(program, earlier, later)
+    if changed:
+        program.notes.append(
+            f"The model changes {_listed(changed)} when it runs, and its next result does not "
+            "depend on that. The converted one keeps no such attributes."
+        )
+
+
+def _refuse_memory(
+    program: Program, earlier: Sequence[torch.Tensor], later: Sequence[torch.Tensor]
+) -> None:
+    """Call the model twice with `earlier`. Its state must then be at rest, and have no effect."""
+    assert program.model is not None
+    with preserved(program.model) as snapshot:
+        call_model(program, earlier)
+        changed = snapshot.changes()
         if not changed:
             return
-        after_one_call = Snapshot(model)
-        call_model(program, examples)
-        counters = after_one_call.changed_numbers()
-    for tensors in (examples, *itertools.islice(variations(examples), 1)):
-        with suppress(InputError):
-            fresh = [torch.as_tensor(x).clone() for x in run_model(program, tensors)]
-            with preserved(model):
-                call_model(program, examples)
-                is_same = _agree(program, call_model(program, tensors), fresh)
-            if not is_same:
-                raise StateError(
-                    f"The model changes {changed} when it runs, and its second call gives another "
-                    "result. An engine keeps no state between calls, so pass the state in and "
-                    "return it."
-                )
-    if counters:
+        after_one_call = Snapshot(program.model)
+        call_model(program, earlier)
+        advanced = Snapshot(program.model).advanced_since(after_one_call)
+        actual = [torch.as_tensor(x).clone() for x in call_model(program, later)]
+    if not _agree(program, actual, run_model(program, later)):
         raise StateError(
-            f"The model changes '{counters[0]}' when it runs, and again in every call, so a later "
-            "call may take another path. An engine keeps no state. Count outside the model."
+            f"The model changes {_listed(changed)} when it runs, and a later call gives another "
+            "result. An engine keeps no state between calls, so pass the state in and return it."
         )
-    program.notes.append(
-        f"The model changes {changed} when it runs, and its next result does not depend on that. "
-        "The converted one keeps no such attributes."
-    )
+    if advanced:
+        raise StateError(
+            f"The model changes {_listed(advanced)} when it runs, and again in every call, so a "
+            "later call may take another path. An engine keeps no state, so keep it outside the "
+            "model."
+        )
+
+
+def _listed(paths: Sequence[str]) -> str:
+    return ", ".join(f"'{path}'" for path in paths[:5])
 
 
 def probe_small_sizes(program: Program) -> None:

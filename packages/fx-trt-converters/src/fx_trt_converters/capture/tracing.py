@@ -228,7 +228,7 @@ def _quiet() -> Iterator[None]:
     try:
         with warnings.catch_warnings(), redirect_stderr(printed):
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-            warnings.filterwarnings("ignore", ".*_flat_weights", UserWarning)  # Of nn.LSTM's own.
+            warnings.filterwarnings("ignore", ".*_flat_weights", UserWarning)  # From nn.LSTM.
             yield
         if printed.getvalue():
             sys.stderr.write(printed.getvalue())

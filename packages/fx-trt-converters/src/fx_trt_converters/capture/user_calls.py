@@ -132,7 +132,7 @@ class Interceptor(TorchFunctionMode):
                         raise TraceError(f"A call that has a converter failed: {cause}") from error
                 if not self._untraceable:
                     self._record()
-                # Not even tried again: an attempt that fails may still fix a dynamic size.
+                # Do not try fakes again: even a failed attempt may fix a dynamic size.
                 self._untraceable.append(converter)
                 self._calls.clear()
 
@@ -159,7 +159,7 @@ class Interceptor(TorchFunctionMode):
             yield
 
     def _as_mode(self, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Entered inside the model, so that export's own tensor calls are not taken for its."""
+        """The mode is active only inside the model, so that it sees none of export's own calls."""
         with self:
             return original(*args, **kwargs)
 

@@ -60,7 +60,7 @@ def _by_sorting(
 ) -> tuple[Value, Value]:
     """The same in `most * log(most)` steps: equal indices are brought together and scanned."""
     net = x.net
-    # One more update, which goes nowhere, gives the elements without any something to read.
+    # Append a dummy update, which is read by the elements that get no real one.
     index, new = pad(index.to(torch.int64), {axis: (0, 1)}, fill=-1), pad(new, {axis: (0, 1)})
     keys, order = bitonic_sort(index, axis, False, max(most + 1, 2))
     count = keys.size(axis)

@@ -15,7 +15,7 @@ from .unary import isinf, signbit, trunc
 
 
 def _tensor(op: Op, first: Operand, second: Operand) -> Operand:
-    """`first`, as a tensor if `second` is none."""
+    """`first`, which becomes a tensor if `second` is a plain number."""
     return first if isinstance(second, Value) else op.value(first)
 
 

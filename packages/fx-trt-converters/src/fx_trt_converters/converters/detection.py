@@ -107,7 +107,7 @@ def nms(
 ) -> Value:
     """A loop that keeps the best box of each image and drops those that it overlaps."""
     net = op.net
-    # One more box, which is never kept, gives an image without boxes something to read.
+    # Append a box that is never kept, so that the loop can index an image without boxes.
     boxes, scores = pad(boxes, {1: (0, 1)}), pad(scores, {1: (0, 1)}, fill=-math.inf)
     classes = None if classes is None else pad(classes, {1: (0, 1)})
     left, top, right, bottom = (take(boxes, 2, net.value(side)) for side in range(4))

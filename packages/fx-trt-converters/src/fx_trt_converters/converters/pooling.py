@@ -132,7 +132,7 @@ def avg_pool(
     mean = _pool("AVERAGE", pad(x, widths), axes, padded=False)
     if divisor is not None:
         return mean * (math.prod(axis.kernel for axis in axes) / divisor)
-    for axis in axes:  # Scale up the windows that hang over what counts.
+    for axis in axes:  # Rescale the windows that overlap padding which is not to be counted.
         size, margin = x.size(axis.dim), axis.padding * count_padding
         start = arange(op.net, axis.count(size, ceil)) * axis.stride - axis.padding
         inside = smaller(start + axis.kernel, size + margin) - larger(start, -margin)

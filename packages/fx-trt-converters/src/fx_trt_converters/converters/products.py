@@ -29,7 +29,8 @@ def add_product(op: Op, bias: Value, a: Value, b: Value, *, beta: float, alpha: 
     result = matmul(a, b)
     if op.name == "addbmm":
         result = reduce("SUM", result, 0)
-    return result * alpha if beta == 0 else result * alpha + bias * beta  # Zero ignores even NaN.
+    # A `beta` of 0 drops the bias, even if that holds NaN.
+    return result * alpha if beta == 0 else result * alpha + bias * beta
 
 
 @converts("bilinear")

@@ -38,7 +38,7 @@ def embedding_bag(
     starts, ends = (unsqueeze(narrow(edges, 0, first, bags), 1) for first in (0, 1))
     if padding is not None and padding < 0:  # The private operators write "none" as -1.
         padding = None if op.name.startswith("_") else padding + table.static_size(0)
-    # One more element gives a bag that has ended something to read.
+    # Append a dummy element, which is read by the bags that have ended.
     indices = pad(indices, {0: (0, 1)})
     weights = None if weights is None else pad(weights, {0: (0, 1)})
 

@@ -57,7 +57,7 @@ def slice_scatter(
     first, length = _bounds(x.size(dim), start, end, step)
     offsets = arange(op.net, x.size(dim)) - first
     written = (offsets >= 0) & (offsets < length * step) & (offsets % step).eq(0)
-    # The added element gives the other positions something to read, even in an empty source.
+    # Positions outside the slice read an appended dummy, so the source may be empty.
     spread = take(movement.pad(source, {dim: (0, 1)}), dim, where(written, offsets // step, 0))
     return where(along(written, dim, x.rank), spread, x)
 

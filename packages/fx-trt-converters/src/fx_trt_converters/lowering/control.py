@@ -72,7 +72,7 @@ def while_loop(
     results = loop.close(following)
     if in_body.faults:
         guard.add_fault(results.pop())
-    if in_condition.faults:  # Nothing of the last test leaves the loop, so it is made again.
+    if in_condition.faults:  # The last test's fault cannot leave the loop, so repeat the test.
         run(condition, [*results, *others], guard)
     return results
 

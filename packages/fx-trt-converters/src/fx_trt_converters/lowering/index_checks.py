@@ -32,6 +32,8 @@ class IndexChecks:
     inputs: tuple[str, ...]
     steps: tuple[Step, ...]
     constants: dict[str, Any]
+    covered: frozenset[str]
+    """The names of the lookups of which every index is checked."""
 
     def run(self, tensors: Sequence[torch.Tensor]) -> None:
         """Raise `InputError` if these inputs of the program give an index out of range."""
@@ -43,12 +45,7 @@ class IndexChecks:
 def index_checks_of(program: Program) -> IndexChecks:
     writer = _Writer(program)
     inputs = tuple(node.name for node in program.inputs)
-    return IndexChecks(inputs, tuple(writer.steps), writer.constants)
-
-
-def checked_nodes(program: Program) -> set[Node]:
-    """The lookups of which every index is checked before an engine runs."""
-    return _Writer(program).covered
+    return IndexChecks(inputs, tuple(writer.steps), writer.constants, frozenset(writer.covered))
 
 
 def _no_engine(name: str) -> Any:
@@ -59,7 +56,7 @@ class _Writer:
     def __init__(self, program: Program) -> None:
         self.steps: list[Step] = []
         self.constants: dict[str, Any] = {}
-        self.covered: set[Node] = set()
+        self.covered: set[str] = set()
         self._program = program
         self._results: dict[str, Ref] = {}
         """By the text of their call, since each layer of a model may take the same indices anew."""
@@ -73,7 +70,7 @@ class _Writer:
                 for lookup in lookups_in(node)
             ]
             if checked and all(checked):
-                self.covered.add(node)
+                self.covered.add(node.name)
 
     def _check(self, node: Node, lookup: Lookup) -> bool:
         """Add the steps for one lookup. False if its size is not known before the engines run."""

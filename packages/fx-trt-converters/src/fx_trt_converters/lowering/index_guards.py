@@ -72,7 +72,7 @@ class IndexGuard:
         for lookup in lookups_in(node):
             index = safe.get(lookup.indices, values[lookup.indices])
             if index.const is not None and isinstance(lookup.size, int):
-                continue  # The examples have tried all of these.
+                continue  # Constant indices into a fixed size were tried on the examples.
             limit = known_limit(lookup.indices, lambda n: getattr(values.get(n), "const", None))
             if 0 in index.dims or (limit is not None and sizes.bounds(lookup.size - limit)[0] >= 0):
                 continue

@@ -161,7 +161,7 @@ class Interpreter:
 
 
 def _may_pass_on_indices(node: Node) -> bool:
-    """As `nll_loss` does. The indices of a lookup are in range already."""
+    """Whether a definition may look up a given index, as `nll_loss` does. Lookups are exempt."""
     types = {getattr(fake, "dtype", None) for fake in _fakes(node.all_input_nodes)}
     return bool(types & {torch.int32, torch.int64}) and not any(lookups_in(node))
 

@@ -1,7 +1,8 @@
 """Which float64 operations may be computed in float32, as TensorRT has no wider type.
 
-Those on sizes and constants may, since the comparison with the model tries the sizes. On data,
-only those may whose result is within a few roundings of float64's, for every input.
+An operation on sizes and constants may, since the comparison with the model tries the sizes,
+unless a rounding error could make its result jump. An operation on data may only if its result is
+within a few roundings of float64's for every input.
 """
 
 from __future__ import annotations
@@ -30,7 +31,16 @@ _EXACT = frozenset(
     """.split()  # noqa: SIM905
 )
 _SCALING = frozenset(("mul", "div", "outer", "abs", "sqrt", "rsqrt", "reciprocal"))
-"""Each is right in float32. But one may overflow where the next would bring float64 back."""
+"""One of these is right in float32. In a chain, an inner result might overflow float32."""
+_JUMPING = frozenset(
+    """
+    ceil floor floor_divide fmod frac heaviside remainder round sgn sign trunc
+    """.split()  # noqa: SIM905
+)
+_NEEDS_FLOAT64 = (
+    "It needs float64, which TensorRT does not have, and float32 could change its result. "
+    "Use float32 or int64 here if they are enough."
+)
 _PERIODIC = ("sin", "cos", "polar")
 _READ_NO_VALUES = ("sym_size", "sym_numel", "new_zeros", "new_ones", "zeros_like", "ones_like")
 
@@ -41,7 +51,11 @@ def refuse_lossy_float64(node: Node, values: Mapping[Node, Any]) -> None:
         return
     name = aten_name(node)
     data = [source for source in node.all_input_nodes if _depends_on_values(source)]
-    if not data or name in _READ_NO_VALUES:
+    if name in _READ_NO_VALUES:
+        return
+    if not data:
+        if _jumps(node) and any(map(_is_rounded, node.all_input_nodes)):
+            raise UnsupportedError(_NEEDS_FLOAT64)
         return
     is_lookup = name in ("index", "index_select", "gather")
     types = _types(node, *(node.all_input_nodes[:1] if is_lookup else data))
@@ -57,10 +71,13 @@ def refuse_lossy_float64(node: Node, values: Mapping[Node, Any]) -> None:
     else:
         is_safe = name in _EXACT
     if has_integers or not is_safe:
-        raise UnsupportedError(
-            "It needs float64, which TensorRT does not have, and float32 could change its result. "
-            "Use float32 or int64 here if they are enough."
-        )
+        raise UnsupportedError(_NEEDS_FLOAT64)
+
+
+def _jumps(node: Node) -> bool:
+    """Whether the result is a step function of the operands, as a floor or a comparison is."""
+    gives_integers = any(not (t.is_floating_point or t.is_complex) for t in _types(node))
+    return gives_integers or aten_name(node) in _JUMPING or bool(node.kwargs.get("rounding_mode"))
 
 
 def with_exact_angle(node: Node, values: Mapping[Node, Any]) -> dict[Node, Value]:

@@ -18,7 +18,7 @@ from ..passes.layout import refuse_lost_layouts
 from ..program.caches import UPDATE
 from ..program.program import Program
 from .assembly import Assembly, assemble, assemble_whole
-from .index_checks import checked_nodes
+from .index_checks import IndexChecks, index_checks_of
 
 
 @dataclass
@@ -41,6 +41,8 @@ class Partition:
     """What the PyTorch calls and the outputs need of weights and folded values."""
     unsupported: list[Unsupported] = field(default_factory=list)
     build_error: str | None = None
+    index_checks: IndexChecks | None = None
+    """Those that the split relies on. None for a program that is one network."""
 
     @property
     def segments(self) -> list[Segment]:
@@ -69,9 +71,11 @@ class _Splitter:
     """
 
     def __init__(self, program: Program, survey: Assembly) -> None:
-        self._program, self._survey = program, survey
+        self._program = program
+        self._survey = survey
+        self._index_checks = index_checks_of(program)
         # The steps after an engine would turn its mark for a bad index into a plausible result.
-        unchecked = set(survey.guarded) - checked_nodes(program)
+        unchecked = [node for node in survey.guarded if node.name not in self._index_checks.covered]
         self._in_pytorch = {*survey.unsupported, *(n for n in unchecked if n.target is not UPDATE)}
         self._stage: dict[Node, int] = {}
         self._ready: dict[Node, int] = {}
@@ -122,7 +126,8 @@ class _Splitter:
         stages[last] += [end, *(c for c in self._program.checks if c not in self._stage)]
         closures = [self._closure(nodes, fold=bool(k % 2)) for k, nodes in enumerate(stages)]
         wanted = {source for _, sources in closures for source in sources}
-        result = Partition([], unsupported=list(self._survey.unsupported.values()))
+        unsupported = list(self._survey.unsupported.values())
+        result = Partition([], unsupported=unsupported, index_checks=self._index_checks)
         for stage, (members, sources) in enumerate(closures):
             if stage % 2:
                 result.steps += [node for node in members if node is not end]

@@ -182,7 +182,7 @@ class OnnxVerdict:
 def _with_ties_settled(
     actual: torch.Tensor, expected: torch.Tensor, nudged: list[torch.Tensor]
 ) -> torch.Tensor:
-    """`expected`, with the network's elements where inputs a hair away give those too."""
+    """`expected`, with the network's elements wherever slightly changed inputs give those too."""
     if not nudged or any(other.shape != expected.shape for other in (actual, *nudged)):
         return expected
     results = torch.stack([expected, *nudged])

@@ -35,7 +35,7 @@ def fold_batch_norms(graph: Graph, constants: dict[Node, Any]) -> None:
         with graph.inserting_before(conv):
             for role, value in zip(("weight", "bias"), folded, strict=True):
                 given[role] = graph.create_node("get_attr", f"{conv.name}_{role}")
-                given[role].target = given[role].name  # Which is unique.
+                given[role].target = given[role].name  # The node's name is unique.
                 given[role].meta["val"] = value.to("meta")
                 constants[given[role]] = value
         conv.args, conv.kwargs = tuple(given.values()), {}

@@ -103,7 +103,7 @@ class Flattened:
         if isinstance(value, torch.Tensor) and value.is_meta:
             raise TraceError(f"'{name}' is on the meta device and has no data. Load the weights.")
         node = self.graph.create_node("get_attr", name, name=name)
-        node.target = node.name  # Which is unique.
+        node.target = node.name  # The node's name is unique.
         self.constants[node] = value.detach() if isinstance(value, torch.Tensor) else value
         return node
 

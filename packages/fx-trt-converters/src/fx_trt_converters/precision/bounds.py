@@ -60,7 +60,7 @@ class Bound:
 
 
 class Bounds:
-    """Is shown each call of a run of the graph, from which it takes only the constants."""
+    """Computes the bounds while it observes one run of the graph. It reads only constants."""
 
     def __init__(self, varying: Collection[Node]) -> None:
         self._varying = varying

@@ -58,7 +58,7 @@ def choose_halves(
     def would_be_half(node: Node) -> bool:
         if pins.get(node) or kind_of(node) == "embedding":
             return True
-        if kind_of(node) in PRODUCTS:  # One of positions alone grows with the dynamic sizes.
+        if kind_of(node) in PRODUCTS:  # A product of positions alone grows with the dynamic sizes.
             return node in measured.from_data
         sources = [source for source in operands_of(node) if source in measured.varying]
         half = [source for source in sources if source in nodes and source not in scaled]

@@ -37,7 +37,7 @@ Rounding = tuple[Node, Literal["half", "narrow"]]
 
 
 class Measurements:
-    """Of the float32 program. It runs on the examples at once, and then on any data."""
+    """The peaks, ranges and work of a float32 program, on the examples and then on any data."""
 
     def __init__(self, program: Program) -> None:
         self._program = program

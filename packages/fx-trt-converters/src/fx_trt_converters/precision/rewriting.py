@@ -132,7 +132,7 @@ class _Writer:
 
     def _constant(self, owner: Node, role: str, value: torch.Tensor) -> Node:
         node = self._graph.create_node("get_attr", f"{owner.name}_{role}")
-        node.target = node.name  # Which is unique.
+        node.target = node.name  # The node's name is unique.
         node.meta["val"] = value.to("meta")
         self._constants[node] = value
         return node

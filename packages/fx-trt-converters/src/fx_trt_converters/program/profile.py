@@ -64,7 +64,7 @@ class Profile:
             asked = getattr(dim, "min", None)
             if must_vary(dim) and not isinstance(dim, torch.export.Dim):
                 self.asked[own] = (asked, getattr(dim, "max", None))
-            if low == 2 and dim is not None:  # Export raises lower bounds to 2 without a word.
+            if low == 2 and dim is not None:  # Export silently raises lower bounds to 2.
                 low = min(low, usual if asked is None else asked)
                 self.below_export.add(own)
             low, high = max(low, -(offset // factor)), int(high)
@@ -84,7 +84,8 @@ class Profile:
                     f"The model ties axis {axis} of input '{name}' to other sizes: "
                     f"it must equal {self.spell(size)}."
                 )
-            elif symbols and not isinstance(dim, torch.export.Dim):  # Export narrows no named one.
+            elif symbols and not isinstance(dim, torch.export.Dim):
+                # Export may narrow the range of an unnamed `Dim`.
                 least, most = getattr(dim, "min", None), getattr(dim, "max", None)
                 extent = self._extent(size)
                 if extent.low > max(least or 0, 2) or extent.high < (most or 0):

@@ -198,7 +198,7 @@ def _require_room(
     tensors: list[torch.Tensor],
     sizes: dict[str, int],
 ) -> None:
-    """TensorRT would write past the end of a cache."""
+    """Refuse tokens that do not fit, since TensorRT would write past the end of the cache."""
     spans = [write.span for write in writes if write.span]
     firsts = [tensors[start].reshape(()).to(tensors[0].device) for start, _ in spans]
     starts = torch.stack(firsts).tolist() if firsts else []  # One wait for the GPU.

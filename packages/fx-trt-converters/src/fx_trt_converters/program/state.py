@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
-import copy
 import inspect
 import logging
-from collections.abc import Iterator
+import numbers
+import types
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,6 +30,8 @@ class Snapshot:
         self._seen: set[int] = set()
         self._containers: list[tuple[str, Any, Any]] = []
         self._arrays: list[tuple[str, Any, Any]] = []
+        self._classes = {type(module) for module in model.modules()}
+        self._shared = _shared_numbers(self._classes)
         self._visit(model, "", _DEPTH)
 
     def _visit(self, item: Any, path: str, depth: int) -> None:
@@ -46,8 +49,7 @@ class Snapshot:
                     continue
                 self._visit(value, path if key in _REGISTERS else f"{path}.{key}", depth)
         elif isinstance(item, list | tuple | set | collections.deque):
-            if not isinstance(item, tuple):
-                self._containers.append((path, item, copy.copy(item)))
+            self._containers.append((path, item, list(item)))
             for index, value in enumerate(item):
                 self._visit(value, f"{path}[{index}]", depth)
         elif isinstance(item, torch.nn.Module):
@@ -68,17 +70,26 @@ class Snapshot:
                 found += [f"{path}.{key}" for key in differing]
             elif len(now) != len(then) or not all(map(self._same, now, then)):
                 found.append(path)
+        shared = _shared_numbers(self._classes)
+        found += [path for path in shared if not _is_close(shared[path], self._shared.get(path))]
         return [path.lstrip(".") for path in found]
 
-    def changed_numbers(self) -> list[str]:
-        """The paths of the attributes that held a number and now hold another, as counters do."""
-        return [
-            f"{path}.{key}".lstrip(".")
-            for path, now, then in self._containers
-            if isinstance(now, dict)
-            for key, value in then.items()
-            if type(value) is int and now.get(key) != value
-        ]
+    def advanced_since(self, earlier: Snapshot) -> list[str]:
+        """The paths of the numbers, arrays and lengths that differ between two snapshots."""
+        before, after = earlier._readings(), self._readings()
+        paths = [path for path in after if path in before]
+        return [path.lstrip(".") for path in paths if not _is_close(before[path], after[path])]
+
+    def _readings(self) -> dict[str, Any]:
+        copies = {id(now): then for _, now, then in self._arrays}
+        readings = dict(self._shared)
+        for path, _, then in self._containers:
+            readings[path] = len(then)
+            items = then.items() if isinstance(then, dict) else enumerate(then)
+            for key, value in items:
+                if isinstance(value, numbers.Number) or id(value) in copies:
+                    readings[f"{path}.{key}"] = copies.get(id(value), value)
+        return readings
 
     def _same(self, a: Any, b: Any) -> bool:
         if a is b or type(a) is not type(b):
@@ -106,6 +117,21 @@ class Snapshot:
                     now[...] = then
 
 
+def _shared_numbers(classes: Iterable[type[torch.nn.Module]]) -> dict[str, Any]:
+    """The class attributes and the globals of each `forward` that are numbers.
+
+    Other code may use them too, so they are watched and never restored.
+    """
+    found: dict[str, Any] = {}
+    for kind in classes:
+        found |= {f"{kind.__name__}.{name}": value for name, value in vars(kind).items()}
+        forward = inspect.getattr_static(kind, "forward")
+        if inspect.isfunction(forward) and inspect.isfunction(forward := inspect.unwrap(forward)):
+            names = forward.__globals__.keys() & set(forward.__code__.co_names)
+            found |= {f"{kind.__module__}.{name}": forward.__globals__[name] for name in names}
+    return {path: value for path, value in found.items() if isinstance(value, numbers.Number)}
+
+
 def _is_small(array: Any) -> bool:
     if isinstance(array, np.ndarray):
         return bool(array.size <= _MAX_ELEMENTS)
@@ -113,12 +139,19 @@ def _is_small(array: Any) -> bool:
     return is_plain and not (array.is_meta or array.is_quantized) and array.numel() <= _MAX_ELEMENTS
 
 
+def _is_close(a: Any, b: Any) -> bool:
+    """Floating-point tensors may differ by rounding, since a GPU's sums are not repeatable."""
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+            return False
+        return torch.allclose(a, b, atol=1e-6, equal_nan=True, rtol=1e-5 * a.is_floating_point())
+    return type(a) is type(b) and np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
 def _is_code(item: Any) -> bool:
-    return (
-        callable(item)
-        or inspect.ismodule(item)
-        or isinstance(item, logging.Logger | torch.fx.Graph)
-    )
+    is_operator = callable(item) and type(item).__module__.startswith("torch.")
+    kinds = type | types.ModuleType | logging.Logger | torch.fx.Graph
+    return is_operator or inspect.isroutine(item) or isinstance(item, kinds)
 
 
 @contextmanager

@@ -62,7 +62,8 @@ def _to_tf32(x: Tensor) -> Tensor:
     if x.dtype != torch.float32:
         return x
     rounded = (x.contiguous().view(torch.int32) + 0x1000).bitwise_and_(~0x1FFF).view(torch.float32)
-    if (x.sum() + rounded.sum()).isfinite():  # Then all are, and this is much quicker to find.
+    # A finite sum means finite elements, and is quicker to test.
+    if (x.sum() + rounded.sum()).isfinite():
         return rounded
     return torch.where(rounded.isfinite() & x.isfinite(), rounded, x)
 

@@ -99,7 +99,7 @@ def _compute(layer: Layer, values: Values, tf32: bool, quantized: set[str]) -> l
         ) from error
     results = [results] if isinstance(results, torch.Tensor) else list(results)
     for port, result in zip(layer.outputs, results, strict=True):
-        if not _fits(result, port):  # TensorRT's own shape inference is a second opinion.
+        if not _fits(result, port):  # Check against the shape that TensorRT inferred.
             raise InputError(
                 f"{layer.kind} layer '{layer.name}' gave shape {tuple(result.shape)}, "
                 f"where TensorRT expects {port.dims}."

@@ -94,7 +94,7 @@ def run_self_test(test: SelfTest, engine: Callable[[Tensors], Tensors]) -> None:
 
 
 def _candidates(specs: Sequence[TensorInput]) -> Iterator[dict[str, Any]]:
-    """Integers may be indices and floats may have to be positive, so later ones are plainer."""
+    """Inputs to try in turn. Later ones suit models that need valid indices or positive floats."""
     generator = torch.Generator().manual_seed(0)
     for lowest_float, integers in ((-1, (0, 1, 1)), (0.125, (1,)), (0.125, (0,))):
         inputs = {}

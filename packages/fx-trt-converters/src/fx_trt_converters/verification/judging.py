@@ -1,4 +1,4 @@
-"""Whether the results of one network count as those of one form of the model."""
+"""Judges whether a network's results match the model's."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ class Comparison:
         return compare(actual, expected, self.rtol, 0, self.lossy).within_tolerance
 
     def _noise(self, tensors: list[torch.Tensor], expected: list[Any]) -> list[float]:
-        """Long sums, coordinates in large images and differences of close numbers lose most."""
+        """PyTorch's own rounding errors, as from long sums or differences of close numbers."""
         dtypes = self.model.dtypes
         try:
             noise = cancellation_errors(self.model, tensors)

@@ -254,8 +254,8 @@ class Verdict:
 
 
 def _judged_by_its_own_error(trial: Trial, precision: MixedPrecision) -> Trial:
-    """Choosing a precision measures the real network against the float32 model."""
-    if precision.error <= 2 * precision.max_error:
+    """Fail a trial if the error that was measured while choosing a precision is too large."""
+    if precision.error <= precision.max_error:
         return trial
     reason = (
         f"In {precision.precision} it is off by {precision.error:.2%}, and `max_error` is "
