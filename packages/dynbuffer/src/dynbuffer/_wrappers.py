@@ -61,19 +61,26 @@ def _guard_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
     if _summaries(model) or (has_others and keys - markers):
         compare_plain_buffers(model, ddp.process_group)
         ddp.register_forward_pre_hook(check_before_forward)
+        ddp.register_forward_hook(check_after_forward)
 
 
 def check_before_forward(ddp: DistributedDataParallel, inputs: object) -> None:
     """Pickles of a DDP wrapper name this function."""
-    if not _compat.ddp_will_copy_buffers(ddp):
-        return
-    if not _compat.ddp_is_joining(ddp):
+    will_copy = _compat.ddp_will_copy_buffers(ddp)
+    vars(ddp)["_all_ranks_are_here"] = will_copy and not _compat.ddp_is_joining(ddp)
+    if ddp._all_ranks_are_here:
         _compat.uncompiled(compare_plain_buffers)(ddp.module, ddp.process_group)
-    elif _summaries(ddp.module):
+    elif will_copy and _summaries(ddp.module):
         raise UnsupportedError(
             "Under DDP's join, the ranks cannot compare their dynamic buffers before DDP "
             "overwrites them. Turn off DDP's broadcast of buffers."
         )
+
+
+def check_after_forward(ddp: DistributedDataParallel, *_: object) -> None:
+    """After a pass without gradients, a rank may go on alone. So this is the last comparison."""
+    if ddp._all_ranks_are_here and not _compat.ddp_will_copy_buffers(ddp):
+        _compat.uncompiled(compare_plain_buffers)(ddp.module, ddp.process_group)
 
 
 def guard_fsdp(units: nn.Module | list[nn.Module], groups: list[Group]) -> None:

@@ -92,6 +92,16 @@ def test_a_listed_buffer_that_is_not_registered_is_never_left_out(tmp_path):
     assert_close(load(model, tmp_path).mean, saved.mean)
 
 
+def test_sizing_never_skips_a_buffer_that_was_registered_during_use(tmp_path):
+    saved, model = nn.ModuleDict({"head": Model()}), nn.ModuleDict({"head": Model()})
+    saved.head.register_buffer("late", torch.ones(2))
+    dcp.save({"model": saved.state_dict()}, checkpoint_id=tmp_path)
+    with pytest.raises(RuntimeError, match=r'Unexpected key.*"head\.late"'):
+        load(model, tmp_path)
+    model.head.register_buffer("late", None)
+    assert_close(load(model, tmp_path).head.late, saved.head.late)
+
+
 def test_a_wrong_prefix_is_named(tmp_path):
     dcp.save({"app": {"model": fit(Model(), 1).state_dict()}}, checkpoint_id=tmp_path)
     with pytest.raises(ValueError, match=r"'app\.model\..*Check `prefix`"):

@@ -224,6 +224,27 @@ def test_ddp_never_overwrites_a_plain_dynamic_buffer(on_ranks):
     on_ranks(2, differ_in_a_plain_buffer)
 
 
+class Collector(Plain):
+    def forward(self, x):
+        self.seen = x.clone()
+        return super().forward(x)
+
+
+def collect_without_gradients(rank, folder):
+    x = torch.arange(2.0)[:, None]
+    with torch.no_grad():
+        with pytest.raises(ValueError, match="overwrite the dynamic buffer 'seen'"):
+            DistributedDataParallel(Collector())(x + rank)
+        ddp = DistributedDataParallel(Collector())
+        for _ in range(1 + 2 * rank):  # Only the first pass needs all ranks.
+            ddp(x)
+    assert_close(ddp.module.state_dict()["seen"], x)
+
+
+def test_ranks_that_collect_under_ddp_without_gradients_are_compared(on_ranks):
+    on_ranks(2, collect_without_gradients)
+
+
 def resize_under_ddp(rank, folder):
     model = make_dynamic(nn.Embedding(2, 1), parameters=["weight"])
     model.load_state_dict({"weight": torch.zeros(3, 1)})
@@ -298,6 +319,26 @@ def edit_uncounted(rank, folder):
 
 def test_an_edit_that_pytorch_does_not_count_is_never_saved_unnoticed(on_ranks):
     on_ranks(2, edit_uncounted)
+
+
+def edit_on_a_rank_that_never_saves(rank, folder):
+    for policy in "fifo", "reservoir", "balanced":
+        for edit in UNCOUNTED_EDITS:
+            bank = MemoryBank(4, policy)
+            append(bank, 1 + rank, 3 + rank)
+            if rank:
+                edit(bank, 0)
+            for _ in range(2):
+                with pytest.raises(ValueError, match="hold different banks"):
+                    append(bank, 9 + rank)
+            if not rank:  # Once both have made the edit, the bank goes on with it.
+                edit(bank, 0)
+            append(bank, 9 + rank)
+            assert_close(bank.state_dict()["rows"], bank.rows)
+
+
+def test_the_next_append_notices_an_edit_on_any_rank(on_ranks):
+    on_ranks(2, edit_on_a_rank_that_never_saves)
 
 
 def save_without_edits(rank, folder):

@@ -246,6 +246,9 @@ class MemoryBank(BankModule):
         batch = checks.as_batch(rows, columns)
         with self._lock:
             state = self._changeable(readable=False)
+            if state.views is not None and state.has_edits():  # Only a reader can have edited.
+                state = State.of(state.views, state.seen, state.seed, is_edited=True)
+                vars(self)["_state"] = state  # The ranks will now compare all their rows.
             is_gathered = self._replicated or rows.is_meta
             collective = sync.same_rows if is_gathered else sync.gathered_batch
             batch = self._together("append", collective, batch)

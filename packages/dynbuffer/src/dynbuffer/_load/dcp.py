@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dynbuffer import _compat
 from dynbuffer._errors import InvalidValueError
-from dynbuffer._load.declare import dynamic_slots, saved_slots
+from dynbuffer._load.declare import dynamic_slots, is_free, saved_slots, walk
 from dynbuffer._load.placeholders import substituted
 from dynbuffer._load.replace import NOTE_SUFFIX
 
@@ -58,11 +58,15 @@ def sized(model: nn.Module, saved: Mapping[str, Any], prefix: str) -> AbstractCo
         # Earlier releases saved no key for a buffer that was None.
         if key not in forms and getattr(module, name, None) is None:
             entries.setdefault(module, {})[name] = None
-    for key, (module, name) in saved_slots(model, forms).items():
-        if name in _compat.parameters(module) and _compat.is_sharded(module):
-            continue
-        for suffix in "", NOTE_SUFFIX:
-            if (form := forms.get(key + suffix)) is not None:
-                room = torch.empty(form.size, dtype=form.properties.dtype, device="cpu")
-                entries.setdefault(module, {})[name + suffix] = room
+    modules = dict(walk(model))
+    slots = saved_slots(model, forms)
+    for key, form in forms.items():
+        name = key.rpartition(".")[2]
+        owner: Any = modules.get(key.removesuffix(name))
+        # The loader would skip a buffer that is not registered yet. Ask for it too.
+        is_new = getattr(owner, "dynamic_buffers", ()) is None and is_free(owner, name)
+        is_dynamic = is_new or key.removesuffix(NOTE_SUFFIX) in slots
+        if is_dynamic and not (name in _compat.parameters(owner) and _compat.is_sharded(owner)):
+            room = torch.empty(form.size, dtype=form.properties.dtype, device="cpu")
+            entries.setdefault(owner, {})[name] = room
     return substituted(entries)

@@ -50,7 +50,7 @@ class DynamicBufferMixin(nn.Module):
         if self.dynamic_buffers is not None:
             return _as_names(self.dynamic_buffers)
         # A module with no buffer at all can only be waiting for one.
-        return _compat.persistent_names(self) or [name for name in saved if _is_free(self, name)]
+        return _compat.persistent_names(self) or [name for name in saved if is_free(self, name)]
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
         """PyTorch's list. To `set_model_state_dict`, also the dynamic buffers that are None."""
@@ -67,7 +67,7 @@ class DynamicBufferMixin(nn.Module):
     def _load_dynamic(self, load: Load) -> None:
         names = [*self._dynamic_names(load.names())]
         if self.dynamic_buffers is None:  # The saved module may have registered more during use.
-            names += [name for name in load.held_tensor if _is_free(self, name)]
+            names += [name for name in load.held_tensor if is_free(self, name)]
         load_buffers_and_parameters(load, dict.fromkeys(names))
 
 
@@ -172,7 +172,7 @@ def load_buffers_and_parameters(load: Load, names: Collection[str]) -> None:
     module = load.module
     registered = set(_compat.persistent_names(module))
     for name in names:
-        if name in registered or _is_free(module, name):
+        if name in registered or is_free(module, name):
             load.replace_buffer(name, _fixed_twins(load, name))
         else:
             load.fail(
@@ -211,7 +211,7 @@ def _note_dynamic_buffers(module: nn.Module, state: Any, prefix: str, metadata: 
         entry = state.get(prefix + name)
         if name in _compat.buffers(module):
             held[name] = entry is not None
-        elif not _is_free(module, name):
+        elif not is_free(module, name):
             continue
         elif _compat.dcp_get_arguments():
             raise UnsupportedError(
@@ -234,7 +234,7 @@ def _wants_placeholders() -> bool:
     return not (is_tracing or _compat.hf_load_arguments() or _compat.hf_save_arguments())
 
 
-def _is_free(module: nn.Module, name: str) -> bool:
+def is_free(module: nn.Module, name: str) -> bool:
     return name != _compat.EXTRA_STATE and not hasattr(module, name)
 
 
