@@ -131,8 +131,19 @@ def test_the_sine_of_a_float64_product_is_right_for_large_angles(function):
 def test_a_step_function_of_float64_positions_is_left_to_pytorch(step):
     """720 * 0.7 is just below 504 in float64, and 504 in float32."""
     model = Fn(lambda x: x + step(torch.arange(x.shape[0], dtype=torch.float64) * 0.7).float())
-    arguments = model, (torch.zeros(8),), (({0: torch.export.Dim("n", min=2, max=800)},),)
+    arguments = model, (torch.zeros(8),), (({0: Dim("n", min=2, max=800)},),)
     with pytest.raises(fx_trt.UnsupportedError, match="needs float64"):
         fx_trt.convert(*arguments)
     x = torch.zeros(800)
     torch.testing.assert_close(fx_trt.compile(*arguments, runtime="reference")(x), model(x))
+
+
+def test_a_large_inexact_angle_is_refused_even_if_its_size_is_too_large_to_try():
+    def rotary(x):
+        angles = torch.arange(x.shape[0], dtype=torch.float64)[:, None] * 0.7371
+        return x * torch.cat([angles, angles], 1).cos().float().repeat(1, 2**14)
+
+    x = torch.ones(8, 2**15)
+    assert fx_trt.convert(Fn(rotary), (x,), (({0: Dim("n", min=2, max=16)},),))
+    with pytest.raises(fx_trt.UnsupportedError, match="needs float64"):
+        fx_trt.convert(Fn(rotary), (x,), (({0: Dim("n", min=2, max=2**17)},),))

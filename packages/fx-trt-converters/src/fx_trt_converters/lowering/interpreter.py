@@ -123,7 +123,7 @@ class Interpreter:
         if self._depth == 0:
             _refuse_returned(node)
         if not self._is_definition and not _has_user_converter(node):
-            refuse_lossy_float64(node, self.values)
+            refuse_lossy_float64(node, self.values, self._sizes)
         for fake in _fakes([node]):
             if isinstance(fake, torch.Tensor):
                 refuse_tensor(fake, inside=True)

@@ -1,8 +1,8 @@
 """Which float64 operations may be computed in float32, as TensorRT has no wider type.
 
 An operation on sizes and constants may, since the comparison with the model tries the sizes,
-unless a rounding error could make its result jump. An operation on data may only if its result is
-within a few roundings of float64's for every input.
+unless it is a step function or the sine of a large angle. An operation on data may only if its
+result is within a few roundings of float64's for every input.
 """
 
 from __future__ import annotations
@@ -13,13 +13,16 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from ..builder.angles import reduced_product
 from ..builder.movement import unsqueeze
 from ..builder.value import Value
 from ..compat.torch_internals import pytree
 from ..errors import UnsupportedError
+from ..program.eager import call_node
 from ..program.source import aten_name
+from .ranges import SizeRanges
 
 _WIDE_TYPES = {torch.float64, torch.complex128}
 _EXACT = frozenset(
@@ -41,11 +44,14 @@ _NEEDS_FLOAT64 = (
     "It needs float64, which TensorRT does not have, and float32 could change its result. "
     "Use float32 or int64 here if they are enough."
 )
+_LARGEST_ANGLE = 2**11
+"""Beyond it, rounding an angle to float32 moves its sine by more than 1e-4."""
+_MOST_ELEMENTS = 2**24
 _PERIODIC = ("sin", "cos", "polar")
 _READ_NO_VALUES = ("sym_size", "sym_numel", "new_zeros", "new_ones", "zeros_like", "ones_like")
 
 
-def refuse_lossy_float64(node: Node, values: Mapping[Node, Any]) -> None:
+def refuse_lossy_float64(node: Node, values: Mapping[Node, Any], sizes: SizeRanges) -> None:
     """For a node that is not constant. `values` has what the earlier nodes were converted to."""
     if node.target is operator.getitem or not _is_wide(node, *node.all_input_nodes):
         return
@@ -56,14 +62,15 @@ def refuse_lossy_float64(node: Node, values: Mapping[Node, Any]) -> None:
     if not data:
         if _jumps(node) and any(map(_is_rounded, node.all_input_nodes)):
             raise UnsupportedError(_NEEDS_FLOAT64)
+        if name in _PERIODIC and _is_inexact(angle := node.all_input_nodes[-1], values):
+            _refuse_large_angle(angle, values, sizes)
         return
     is_lookup = name in ("index", "index_select", "gather")
     types = _types(node, *(node.all_input_nodes[:1] if is_lookup else data))
     has_integers = any(not (t.is_floating_point or t.is_complex) for t in types)
     if name in _PERIODIC:
         # The error of a sine is that of its angle, which grows with the angle's size.
-        angle = node.all_input_nodes[-1]
-        is_safe = not _is_rounded(angle) or _factors(angle, values) is not None
+        is_safe = not _is_inexact(node.all_input_nodes[-1], values)
         is_safe &= not any(map(_is_scaled, node.all_input_nodes[:-1]))
     elif name in _SCALING:
         is_safe = not any(map(_is_scaled, data)) and not node.kwargs.get("rounding_mode")
@@ -71,6 +78,30 @@ def refuse_lossy_float64(node: Node, values: Mapping[Node, Any]) -> None:
     else:
         is_safe = name in _EXACT
     if has_integers or not is_safe:
+        raise UnsupportedError(_NEEDS_FLOAT64)
+
+
+def _is_inexact(angle: Node, values: Mapping[Node, Any]) -> bool:
+    return _is_rounded(angle) and _factors(angle, values) is None
+
+
+def _refuse_large_angle(angle: Node, values: Mapping[Node, Any], sizes: SizeRanges) -> None:
+    """Compute an angle at the largest sizes, at which the whole model may be too large to try."""
+
+    def largest(node: Node) -> Any:
+        fake = node.meta["val"]
+        if isinstance(fake, torch.SymInt):
+            return int(sizes.bounds(fake)[1])
+        if (constant := getattr(values.get(node), "const", None)) is not None:
+            return constant
+        is_huge = torch.is_tensor(fake) and sizes.bounds(fake.numel())[1] > _MOST_ELEMENTS
+        if is_huge or node.op != "call_function":
+            raise UnsupportedError(_NEEDS_FLOAT64)
+        args, kwargs = map_arg((node.args, node.kwargs), largest)
+        on_cpu = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
+        return call_node(node, args, on_cpu)
+
+    if (largest(angle).abs() > _LARGEST_ANGLE).any():
         raise UnsupportedError(_NEEDS_FLOAT64)
 
 
