@@ -46,7 +46,8 @@ def uses() -> Iterator[tuple[str, int | None, list[str]]]:
                 yield ast.unparse(node).removeprefix("trt."), None, []
             if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Attribute):
                 continue
-            owner, method = re.split(r"[._]", ast.unparse(node.func.value))[-1], node.func.attr
+            owner = re.split(r"[._]", ast.unparse(node.func.value))[-1]
+            method = node.func.attr
             count = None if any(isinstance(a, ast.Starred) for a in node.args) else len(node.args)
             is_pythons = hasattr(dict, method) or hasattr(str, method)
             is_torchs = ast.unparse(node.func) == "_config.patch"

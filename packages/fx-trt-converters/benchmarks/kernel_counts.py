@@ -32,7 +32,8 @@ class InType(torch.nn.Module):
 
     def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self.dtype = copy.deepcopy(model).to(dtype), dtype
+        self.model = copy.deepcopy(model).to(dtype)
+        self.dtype = dtype
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         cast = (x.to(self.dtype) if x.is_floating_point() else x for x in inputs)
@@ -40,7 +41,8 @@ class InType(torch.nn.Module):
 
 
 def text(model: torch.nn.Module) -> Case:
-    ids, mask = torch.randint(1000, (2, 32)), torch.ones(2, 32, dtype=torch.int64)
+    ids = torch.randint(1000, (2, 32))
+    mask = torch.ones(2, 32, dtype=torch.int64)
     mask[0, 25:] = 0
     return Case(model, (ids, mask), {0: 16, 1: 512})
 
@@ -99,7 +101,8 @@ def through_onnx(case: Case, precision: str) -> Kernels:
             layer.__class__ = trt.IAttentionInputLayer
             layer.attention.decomposable = True
 
-    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+    config = builder.create_builder_config()
+    profile = builder.create_optimization_profile()
     for index, example in enumerate(case.inputs):
         low = [1 if axis in case.limits else n for axis, n in enumerate(example.shape)]
         high = [case.limits.get(axis, n) for axis, n in enumerate(example.shape)]

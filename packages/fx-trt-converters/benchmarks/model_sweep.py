@@ -110,12 +110,14 @@ def try_model(name: str, case: Case) -> Result:
         return Result(name, "refused", dynamic, detail=str(error))
     status, detail = "whole", ""
     if not report.matches:
-        status, detail = "wrong", str(report)
+        status = "wrong"
+        detail = str(report)
     elif not _responds(model, case.inputs):
         status, detail = "blind", "Its result hardly depends on its input."
     elif not report.ok:
         reasons = (f"`{item.op}`: {item.reason}" for item in report.unsupported)
-        status, detail = "partly", next(reasons, report.build_error or "")
+        status = "partly"
+        detail = next(reasons, report.build_error or "")
     compared = sum(trial.outcome in ("matches", "differs") for trial in report.sizes)
     return Result(name, status, dynamic, compared, report.max_abs_error, detail)
 

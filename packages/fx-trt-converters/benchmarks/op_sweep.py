@@ -137,7 +137,9 @@ def sweep(names: Iterable[str], limit: int | None = None, builds: int = 1) -> It
     known = entries()
     logging.getLogger("torch").setLevel(logging.CRITICAL)
     for name in names:
-        op, entry, outcomes = known[name], Entry(name), Counter[str]()
+        op = known[name]
+        entry = Entry(name)
+        outcomes = Counter[str]()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.manual_seed(0)

@@ -69,8 +69,10 @@ def resnet() -> Case:
 
 def whisper() -> Case:
     """On synthetic voices (harmonics of a gliding pitch, in syllables) and 24 tokens of text."""
-    name, time = "openai/whisper-tiny", np.arange(16000 * 12) / 16000
-    extractor, inputs = hf.WhisperFeatureExtractor.from_pretrained(name), []
+    name = "openai/whisper-tiny"
+    time = np.arange(16000 * 12) / 16000
+    extractor = hf.WhisperFeatureExtractor.from_pretrained(name)
+    inputs = []
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     for seed, pitch in enumerate((110, 160, 220, 300)):
         random = np.random.default_rng(seed)
@@ -125,5 +127,6 @@ def main(only: Sequence[str] = ()) -> None:
         assert network.precision is not None
         network.build()
         ours, plain = worst_error(network.evaluate, case), worst_error(halved(case.model), case)
-        share, kept = network.precision.half_share, len(network.precision.float32)
+        share = network.precision.half_share
+        kept = len(network.precision.float32)
         print(f"| {name} | {share:.0%} | {kept} | {ours:.2%} | {plain:.2%} |", flush=True)

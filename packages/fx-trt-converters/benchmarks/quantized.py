@@ -97,7 +97,8 @@ def row(case: Case, precision: str, expected: torch.Tensor) -> str:
     errors = (actual - expected).abs().flatten(1).amax(1) / expected.abs().max()
     agrees = actual.argmax(-1) == expected.argmax(-1)
     agrees = agrees.reshape(len(agrees), -1)[:, case.counted]
-    chosen, size = network.precision, len(network.build())
+    chosen = network.precision
+    size = len(network.build())
     assert chosen is not None
     weights = sum(weight.nbytes for weight in model.parameters())
     return (

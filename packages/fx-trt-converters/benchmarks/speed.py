@@ -62,7 +62,8 @@ def resnet() -> Case:
 
 def distilbert() -> Case:
     model = hf.DistilBertModel(hf.DistilBertConfig())
-    ids, mask = torch.randint(1000, (2, 128)), torch.ones(2, 128, dtype=torch.int64)
+    ids = torch.randint(1000, (2, 128))
+    mask = torch.ones(2, 128, dtype=torch.int64)
     mask[0, 100:] = 0
     return Case(FirstOutput(model).eval(), (ids, mask), {0: 16, 1: 512})
 
@@ -95,7 +96,8 @@ def through_onnx(case: Case, dynamo: bool) -> Build:
             raise RuntimeError(f"OnnxParser failed: {parser.get_error(0)}")
 
     def build(_owner_of_the_weights: object = parser) -> Any:
-        config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+        config = builder.create_builder_config()
+        profile = builder.create_optimization_profile()
         for name, example in zip(names, case.inputs, strict=True):
             low = [1 if axis in case.limits else n for axis, n in enumerate(example.shape)]
             high = [case.limits.get(axis, n) for axis, n in enumerate(example.shape)]

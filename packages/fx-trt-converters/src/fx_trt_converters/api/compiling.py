@@ -92,7 +92,8 @@ def compile(
     )
     prepared = options.prepare(model, inputs, dynamic_shapes)
     program = prepared.program
-    target, notes = dataclasses.replace(prepared.target, configure=configure), []
+    target = dataclasses.replace(prepared.target, configure=configure)
+    notes = []
     with autocast.suspended(), needing_the_evaluator():
         parts = build_all(program, target)
         if verify and parts.build_error is None:

@@ -81,7 +81,8 @@ def description_text(description: Mapping[str, Any]) -> str:
 
 def read_engine(path: str) -> tuple[bytes, dict[str, Any]]:
     """An engine that `fx-trt build` wrote, and the description beside it."""
-    engine, beside = Path(path).read_bytes(), Path(f"{path}.json")
+    engine = Path(path).read_bytes()
+    beside = Path(f"{path}.json")
     if not beside.is_file():
         raise FormatError(f"There is no {beside}, which `fx-trt build` writes beside the engine.")
     try:

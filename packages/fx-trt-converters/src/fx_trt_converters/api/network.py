@@ -211,7 +211,9 @@ def _from_pytorch(
     model: Any, inputs: Any, dynamic_shapes: Any, options: Options, verify: Verify
 ) -> Network:
     prepared = options.prepare(model, inputs, dynamic_shapes)
-    program, target, notes = prepared.program, prepared.target, list(prepared.program.notes)
+    program = prepared.program
+    target = prepared.target
+    notes = list(prepared.program.notes)
     with autocast.suspended():
         assembly = assemble_whole(program)
         remedy = "\n`compile` leaves such operations in PyTorch."
@@ -232,7 +234,8 @@ def _from_pytorch(
         name: [program.profile.spell(size) for size in getattr(node.meta["val"], "shape", ())]
         for name, node in zip(names, (*program.inputs, *program.outputs), strict=True)
     }
-    signature, checks = program.signature, index_checks_of(program)
+    signature = program.signature
+    checks = index_checks_of(program)
     return Network(assembly, signature, target, shapes, notes, prepared.precision, report, checks)
 
 
@@ -241,7 +244,8 @@ def _from_onnx(
 ) -> Network:
     model = options.open_onnx(path, inputs, dynamic_shapes)
     _require_support(model.assembly, "")
-    target, notes = options.target(), []
+    target = options.target()
+    notes = []
     report = None
     if verify:
         if verify == "full":

@@ -106,7 +106,8 @@ class Options:
                 if stricter.error <= max(precision.max_error, 0.5 * precision.error):
                     note = f"TF32 is off, because with it the error would be {precision.error:.2%}."
                     program = dataclasses.replace(without, notes=[*without.notes, note])
-                    precision, tf32 = stricter, False
+                    precision = stricter
+                    tf32 = False
                     target = dataclasses.replace(target, tf32=False)
         return Prepared(traced, program, precision, tf32, target, data)
 

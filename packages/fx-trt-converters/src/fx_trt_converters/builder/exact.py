@@ -178,7 +178,8 @@ def _in_fractions(name: str, left: tuple[Any, Any], right: tuple[Any, Any]) -> t
         if d == 2:  # Square roots are rounded alike on every machine, and other powers are not.
             x = a / b
             root = x.unary("SQRT") if isinstance(x, Value) else x.sqrt().nan_to_num()
-            a, b = (root * 1024).to(torch.int64), 1024
+            a = (root * 1024).to(torch.int64)
+            b = 1024
         a, b = (a, b) if c >= 0 else (b, a)
         return math.prod([a] * abs(c)), math.prod([b] * abs(c))
     raise UnsupportedError(

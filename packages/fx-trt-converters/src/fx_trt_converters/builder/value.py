@@ -49,7 +49,8 @@ class Value:
         self.dims: tuple[int, ...]
         """The static shape, with -1 for sizes that vary."""
         if const is not None:
-            self.dims, self.dtype = tuple(const.shape), const.dtype
+            self.dims = tuple(const.shape)
+            self.dtype = const.dtype
             return
         try:
             self.dims = tuple(tensor.shape)

@@ -81,7 +81,8 @@ def _fake_quantizer(module: Any, path: str) -> Callable[[Tensor], Tensor]:
     scale, zero = module.scale.detach().clone(), module.zero_point.clone()
     if module.is_per_channel:
         return lambda x: quantize_channels(x, scale, zero, module.ch_axis, *limits)
-    step, point = float(scale), int(zero)
+    step = float(scale)
+    point = int(zero)
     return lambda x: quantize(x, step, point, *limits)
 
 
@@ -125,13 +126,17 @@ class _Weighted(_Twin):
 
     def __init__(self, original: Any) -> None:
         super().__init__(original, lambda x: x)
-        weight, bias = original.weight(), original.bias()
+        weight = original.weight()
+        bias = original.bias()
         if weight.qscheme() == torch.per_tensor_affine:
             scales = torch.full((len(weight),), weight.q_scale())
             zeros = torch.full((len(weight),), weight.q_zero_point())
         else:
-            scales, zeros = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
-        self.weight, self.scales, self.zeros = weight.dequantize(), scales.float(), zeros.int()
+            scales = weight.q_per_channel_scales()
+            zeros = weight.q_per_channel_zero_points()
+        self.weight = weight.dequantize()
+        self.scales = scales.float()
+        self.zeros = zeros.int()
         self.bias = None if bias is None else bias.detach()
         self.grid = _output_grid(original)
 

@@ -16,7 +16,8 @@ Hook = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 @contextmanager
 def redirect_forward(module: torch.nn.Module, hook: Hook) -> Iterator[None]:
-    original, had_own = module.forward, "forward" in vars(module)
+    original = module.forward
+    had_own = "forward" in vars(module)
 
     @functools.wraps(original)
     def forward(*args: Any, **kwargs: Any) -> Any:

@@ -223,8 +223,10 @@ def _explained() -> Iterator[None]:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Keep PyTorch from printing the whole graph for a failure that we are about to explain."""
-    logger, printed = logging.getLogger("torch._subclasses.fake_tensor"), io.StringIO()
-    was_disabled, logger.disabled = logger.disabled, True
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    printed = io.StringIO()
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         with warnings.catch_warnings(), redirect_stderr(printed):
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
@@ -237,7 +239,8 @@ def _quiet() -> Iterator[None]:
 
 
 def _explain(error: Exception) -> FxTrtError:
-    kind, where = type(error).__name__, last_user_line(error)
+    kind = type(error).__name__
+    where = last_user_line(error)
     if "DataDependent" in kind:
         return DataDependentError(
             f"The model's control flow depends on the values in a tensor{where}, and an engine "

@@ -111,7 +111,9 @@ class Interceptor(TorchFunctionMode):
     ) -> None:
         """`annotate` sees each replaced module with its forward, its arguments and the result."""
         super().__init__()
-        self._model, self._inputs, self._annotate = model, (inputs, keywords), annotate
+        self._model = model
+        self._inputs = (inputs, keywords)
+        self._annotate = annotate
         self._calls: list[UserCall] = []
         self._results: list[Any] = []
         self._untraceable: list[registry.Converter] = []
@@ -205,7 +207,8 @@ class Interceptor(TorchFunctionMode):
         placeholder = torch.ops.fx_trt.user_call.default
         for node in graph.find_nodes(op="call_function", target=placeholder):
             call = _by_handle[node.args[2]]
-            node.target, node.args = call, node.args[:2]
+            node.target = call
+            node.args = node.args[:2]
             if call.path is not None:
                 node.meta["module_path"] = call.path
 

@@ -70,7 +70,9 @@ def _arguments(options: Namespace, verb: str) -> tuple[Any, Any, Any, Options]:
     }
     profiles = options.profile or None
     if Path(options.model).suffix.lower() == ".onnx":
-        model, inputs, shapes = options.model, None, ranges
+        model = options.model
+        inputs = None
+        shapes = ranges
     else:
         (model, inputs), shapes = load_program(options.model), None
         if ranges:  # The file has its ranges, and a profile narrows them.
@@ -142,7 +144,8 @@ def _verify(options: Namespace) -> Result:
     require_version(description["tensorrt"])
     if not torch.cuda.is_available():
         raise EngineError("`verify` needs an NVIDIA GPU and a CUDA build of PyTorch.")
-    device, gpu = gpu_of([]), torch.cuda.get_device_name()
+    device = gpu_of([])
+    gpu = torch.cuda.get_device_name()
     try:
         session = start(engine, device, description["self_tests"])
     except EngineError as error:

@@ -120,7 +120,8 @@ def recorded_log() -> Iterator[list[str]]:
 
 def take_errors() -> str:
     """What TensorRT logged as errors on this thread since the last call."""
-    errors, _thread.errors = getattr(_thread, "errors", []), []
+    errors = getattr(_thread, "errors", [])
+    _thread.errors = []
     # The position in NVIDIA's sources helps no user.
     cleaned = (re.sub(r"\s*In \S+ at /\S+:\d+", "", error).strip() for error in errors)
     return " ".join(dict.fromkeys(cleaned))

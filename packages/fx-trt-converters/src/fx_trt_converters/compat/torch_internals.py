@@ -155,7 +155,8 @@ def trace_call(
             raise NotImplementedError("an argument is computed from dynamic sizes")
         if not isinstance(size, torch.SymInt):
             return size
-        expression, hint = expression_of(size), hint_of(size)
+        expression = expression_of(size)
+        hint = hint_of(size)
         if expression.is_number:
             return int(expression)
         if expression not in twins:
@@ -235,7 +236,8 @@ def watching_branches(see: Callable[[Any, FrameType], None]) -> Iterator[None]:
     original: Any = torch.SymBool.__bool__
 
     def decide(condition: torch.SymBool, depth: int = 1) -> bool:
-        expression, frame = expression_of(condition), sys._getframe(depth)
+        expression = expression_of(condition)
+        frame = sys._getframe(depth)
         outcome = bool(original(condition))
         is_size = frame.f_code is torch.SymInt.__bool__.__code__  # As in `if size - 1`.
         see(expression if outcome else ~expression, sys._getframe(2) if is_size else frame)

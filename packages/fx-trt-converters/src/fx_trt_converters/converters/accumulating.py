@@ -86,7 +86,8 @@ def _by_sorting(
     following = narrow(pad(keys, {axis: (0, 1)}, fill=-1), axis, 1, count)
     targets = where((keys > -1) & ~following.eq(keys), keys + count, spread)
     shape = [count + x.size(axis) if a == axis else n for a, n in enumerate(keys.shape)]
-    table, mode = full(net, shape, -1, torch.int64), trt.ScatterMode.ELEMENT
+    table = full(net, shape, -1, torch.int64)
+    mode = trt.ScatterMode.ELEMENT
     table = net.emit("scatter", table, targets, expand(spread, keys.shape), mode, axis=axis)
     last = narrow(table, axis, count, x.size(axis))
     found = maximum(last, 0)

@@ -36,7 +36,8 @@ def attention(
         scale = width**-0.5 if isinstance(width, int) else width.to(torch.float32) ** -0.5
     query = (query * scale).to(key.dtype)
     if causal and mask is not None:
-        mask, causal = _hide(mask, _causal_mask(query, key)), False
+        mask = _hide(mask, _causal_mask(query, key))
+        causal = False
     if mask is not None and mask.dtype not in (torch.bool, query.dtype):
         query, mask = _narrow_mask(query, mask)
     if _fits_layer(query, key, value, enable_gqa):

@@ -144,7 +144,8 @@ def atan2(op: Op, y: Value, x: Value) -> Value:
 
 @converts("hypot", cast="wide")
 def hypot(op: Op, a: Value, b: Value) -> Value:
-    large, small = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
+    large = maximum(abs(a), abs(b))
+    small = minimum(abs(a), abs(b))
     ratio = where(large.eq(small), 1, small / large)  # The squares themselves might overflow.
     return large * (ratio * ratio + 1).unary("SQRT")
 
@@ -153,7 +154,8 @@ def hypot(op: Op, a: Value, b: Value) -> Value:
 def compare(op: Op, a: Value, b: Operand) -> Value:
     dtype = torch.result_type(*map(_like, op.examples[:2]))
     dtype = carrier_of(dtype)
-    a, b = a.to(dtype), op.net.value(b, dtype)
+    a = a.to(dtype)
+    b = op.net.value(b, dtype)
     if op.name in ("eq", "ne"):
         return a.eq(b) if op.name == "eq" else ~a.eq(b)
     result: Value = getattr(a, f"__{op.name}__")(b)

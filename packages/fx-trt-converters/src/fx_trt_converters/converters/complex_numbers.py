@@ -132,7 +132,8 @@ def div(op: Op, a: Number, b: Complex | Operand) -> Complex:
     if isinstance(b, Complex | complex):
         b = Complex.of(op.net, b)
         length = hypot(op, b.real, b.imag)  # Its square might overflow.
-        a, b = a * Complex(b.real / length, -b.imag / length), length
+        a = a * Complex(b.real / length, -b.imag / length)
+        b = length
     return Complex(a.real / b, a.imag / b)
 
 

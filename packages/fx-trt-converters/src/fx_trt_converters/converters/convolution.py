@@ -53,7 +53,8 @@ def conv_transpose(
     zeros = {i - axes: (0, extra[i] - before[i]) for i in range(axes) if extra[i] > before[i]}
     stride, dilation = per_axis(stride, axes), per_axis(dilation, axes)
     if max(stride) > 1 and max(dilation) > 1:  # TensorRT builds either, but not both at once.
-        weight, dilation = _dilated(weight, dilation), [1] * axes
+        weight = _dilated(weight, dilation)
+        dilation = [1] * axes
     geometry = _geometry(stride, dilation, before, after)
     maps = weight.static_shape()[1] * groups
     result = _layer("deconvolution_nd", x, weight, None if zeros else bias, maps, groups, geometry)

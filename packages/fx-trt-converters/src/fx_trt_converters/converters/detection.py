@@ -55,7 +55,8 @@ def roi_align(
     )
 
     def position(start: Value, cell: Value, cells: Value, share: Value, size: Size) -> list[Value]:
-        at, last = start + (cells + share) * cell, net.value(size - 1, torch.float32)
+        at = start + (cells + share) * cell
+        last = net.value(size - 1, torch.float32)
         return [minimum(maximum(at, 0.0), last), (at >= -1) & (at <= last + 1)]
 
     def add_sample(step: Value, total: Value) -> list[Value]:

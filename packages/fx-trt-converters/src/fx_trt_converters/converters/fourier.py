@@ -26,7 +26,8 @@ Signal = Complex | Value
 def _transform(kind: str, x: Signal, dim: int, n: Size, norm: str | None) -> Any:
     """One of `_KINDS` along an axis, for a signal of `n` samples."""
     real, imag = (x.real, x.imag) if isinstance(x, Complex) else (x.to(torch.float32), None)
-    net, is_inverse = real.net, kind.startswith("i")
+    net = real.net
+    is_inverse = kind.startswith("i")
     rows = unsqueeze(arange(net, real.size(dim)), 1)
     columns = arange(net, n // 2 + 1 if kind in _HALF_RESULT else n)
     count = net.value(n, torch.float32)

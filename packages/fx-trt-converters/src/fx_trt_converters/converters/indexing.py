@@ -94,7 +94,8 @@ def _mask_as_positions(index: Value | None) -> list[Value | None]:
 
 @converts("index_put _unsafe_index_put")
 def index_put(op: Op, x: Value, indices: list[Value | None], new: Value, accumulate: bool) -> Value:
-    new, mask = new.to(x.dtype), indices[-1]
+    new = new.to(x.dtype)
+    mask = indices[-1]
     is_mask = mask is not None and mask.dtype == torch.bool and set(indices[:-1]) <= {None}
     if mask is not None and is_mask and set(new.dims) <= {1}:  # x[mask] = number
         mask = mask.reshape(mask.shape + [1] * (x.rank - mask.rank - len(indices) + 1))
@@ -174,7 +175,8 @@ def index_reduce(
     if 0 in index.dims:
         return x
     most = op.largest(op.examples[0].numel()), op.largest(op.examples[2].numel())
-    data, axis = x.lift(1), x.axis(dim)
+    data = x.lift(1)
+    axis = x.axis(dim)
     index = along(index, axis, data.rank)
     result = accumulating.accumulate(data, axis, index, new.lift(1), kind, include_self, most)
     return result.reshape(x.shape)
@@ -231,7 +233,8 @@ def searchsorted(
     op: Op, edges: Value, x: Operand, *, right: bool, side: str | None = None, **_: object
 ) -> Value:
     # Counting needs no order, so a `sorter` changes nothing.
-    x, edges = unsqueeze(op.net.value(x), -1), unsqueeze(edges, -2) if edges.rank > 1 else edges
+    x = unsqueeze(op.net.value(x), -1)
+    edges = unsqueeze(edges, -2) if edges.rank > 1 else edges
     above = edges > x if right or side == "right" else edges >= x
     return minimum(reduce("SUM", (~above).to(torch.int32), -1), edges.size(-1))
 

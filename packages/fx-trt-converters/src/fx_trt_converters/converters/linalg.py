@@ -63,7 +63,9 @@ def _first(failed: Value) -> Value:
 
 def _eliminate(a: Value, b: Value | None = None) -> _Elimination:
     """Gauss-Jordan elimination with partial pivoting, of `a x = b`."""
-    n, rows, system = a.size(-1), _rows(a), a
+    n = a.size(-1)
+    rows = _rows(a)
+    system = a
     if b is not None:
         batch = broadcast_shape([narrow(narrow(x, -1, 0, 1), -2, 0, 1) for x in (a, b)])[:-2]
         system = concat([expand(x, [*batch, -1, -1]) for x in (a, b)], -1)
@@ -100,7 +102,8 @@ def _t(a: Value) -> Value:
 
 
 def _triangle(a: Value, upper: bool, unit: bool = False) -> Value:
-    rows, columns = _rows(a), arange(a.net, a.size(-1))
+    rows = _rows(a)
+    columns = arange(a.net, a.size(-1))
     a = where(rows > columns if upper else rows < columns, 0.0, a)
     return where(rows.eq(columns), 1.0, a) if unit else a
 
@@ -186,7 +189,8 @@ def exponential(op: Op, a: Value) -> Value:
     norm = reduce("MAX", reduce("SUM", abs(a), -2, keep=True), -1, keep=True)
     halvings = (maximum(norm, 1).unary("LOG") / math.log(2)).unary("CEIL")
     halvings = where(halvings < 200, halvings, 0.0)  # Infinity and NaN must not loop for ever.
-    small, result = a / op.net.value(2.0) ** halvings, expand(_identity(a), a.shape)
+    small = a / op.net.value(2.0) ** halvings
+    result = expand(_identity(a), a.shape)
     for term in range(_TAYLOR_TERMS, 0, -1):
         result = _identity(a) + matmul(small, result) / term
 

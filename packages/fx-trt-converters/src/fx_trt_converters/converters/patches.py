@@ -42,7 +42,8 @@ def overlap_add(
     dilation: list[int] | None = None,
 ) -> Value:
     """The sum of patches of shape (batch, elements, *positions), as one channel."""
-    elements, zeros = patches.static_size(1), [0] * len(stride)
+    elements = patches.static_size(1)
+    zeros = [0] * len(stride)
     placing = torch.eye(elements, dtype=patches.dtype).reshape(-1, 1, *(kernel or [elements]))
     weight = op.net.value(placing)
     return conv_transpose(op, patches, weight, None, stride, zeros, zeros, 1, dilation or [1])

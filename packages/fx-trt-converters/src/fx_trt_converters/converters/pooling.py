@@ -133,7 +133,8 @@ def avg_pool(
     if divisor is not None:
         return mean * (math.prod(axis.kernel for axis in axes) / divisor)
     for axis in axes:  # Rescale the windows that overlap padding which is not to be counted.
-        size, margin = x.size(axis.dim), axis.padding * count_padding
+        size = x.size(axis.dim)
+        margin = axis.padding * count_padding
         start = arange(op.net, axis.count(size, ceil)) * axis.stride - axis.padding
         inside = smaller(start + axis.kernel, size + margin) - larger(start, -margin)
         factor = op.net.value(axis.kernel / inside, x.dtype)
@@ -142,7 +143,8 @@ def avg_pool(
 
 
 def _adaptive_bounds(x: Value, dim: int, count: Size) -> tuple[Value, Value]:
-    steps, size = unsqueeze(arange(x.net, count), 1), x.size(dim)
+    steps = unsqueeze(arange(x.net, count), 1)
+    size = x.size(dim)
     return steps * size // count, ((steps + 1) * size + (count - 1)) // count
 
 
@@ -176,7 +178,8 @@ def adaptive_max_pool(op: Op, x: Value, counts: list[int]) -> list[Value | None]
     for i, count in enumerate(counts):
         size = x.static_size(i - n)
         steps = torch.arange(count).unsqueeze(1)
-        start, end = steps * size // count, -(-(steps + 1) * size // count)
+        start = steps * size // count
+        end = -(-(steps + 1) * size // count)
         taps = torch.minimum(start + torch.arange(int((end - start).max())), end - 1)
         shape = [1] * 2 * n
         shape[i], shape[n + i] = taps.shape

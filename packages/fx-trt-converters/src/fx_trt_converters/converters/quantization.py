@@ -92,9 +92,11 @@ class Fp8Levels(Value):
     is_dequantized = True
 
     def __init__(self, x: Value, step: Value | None = None) -> None:
-        net, x = x.net, x if x.is_float else x.to(torch.float32)
+        net = x.net
+        x = x if x.is_float else x.to(torch.float32)
         if step is not None and (step.const is None or step.const.numel() > 1):
-            x, step = x / step, None
+            x = x / step
+            step = None
         scale = net.value(1.0, x.dtype) if step is None else step.reshape([]).to(x.dtype)
         net.least_capability = max(net.least_capability, FP8_CAPABILITY)
         net.notes.append("Quantized with TensorRT's FP8 layers")

@@ -40,7 +40,8 @@ def bitonic_sort(x: Value, axis: int, descending: bool, longest: int) -> tuple[V
 
     Every comparison points the same way, so an element whose partner is past the end stays put.
     """
-    net, size = x.net, x.size(axis)
+    net = x.net
+    size = x.size(axis)
     stages = torch.tensor(
         [
             (2**level, level == top)

@@ -28,7 +28,8 @@ def recurrent(
     directions = 2 if bidirectional else 1
     each = len(parameters) // (layers * directions)
     x = transpose(x, 0, 1) if batch_first else x
-    length, finals = x.size(0), []
+    length = x.size(0)
+    finals = []
     for layer in range(layers):
         outputs = []
         for direction in range(directions):

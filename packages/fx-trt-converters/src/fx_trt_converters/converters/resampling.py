@@ -151,7 +151,8 @@ def _resized_bytes(
 
 def _filter(op: Op, before: Size, after: Size, factor: float | None, corners: bool) -> Value:
     """The weight of each input element (rows) in each output element (columns)."""
-    net, is_cubic = op.net, "cubic" in op.name
+    net = op.net
+    is_cubic = "cubic" in op.name
     old, new = (net.value(size, torch.float32) for size in (before, after))
     if corners:
         step = where(new > 1, (old - 1) / maximum(new - 1, 1), 0.0)

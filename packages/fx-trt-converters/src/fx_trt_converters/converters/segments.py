@@ -33,7 +33,9 @@ def embedding_bag(
     """A loop that takes the next row of every bag, as often as the longest bag needs."""
     if op.used - {0}:
         raise UnsupportedError("Only the embeddings convert, not the results for the gradient.")
-    net, count, bags = op.net, indices.size(0), offsets.size(0) - int(has_last_offset)
+    net = op.net
+    count = indices.size(0)
+    bags = offsets.size(0) - int(has_last_offset)
     edges = concat([offsets.to(torch.int64), net.vector([count])], 0)
     starts, ends = (unsqueeze(narrow(edges, 0, first, bags), 1) for first in (0, 1))
     if padding is not None and padding < 0:  # The private operators write "none" as -1.
@@ -45,7 +47,8 @@ def embedding_bag(
     def add_row(step: Value, total: Value, taken: Value) -> list[Value]:
         places = minimum(starts + step, count).reshape([-1])
         chosen = take(indices, 0, places)
-        rows, counts = take(table, 0, chosen).wide(), starts + step < ends
+        rows = take(table, 0, chosen).wide()
+        counts = starts + step < ends
         if weights is not None:
             rows = rows * unsqueeze(take(weights, 0, places), 1)
         if padding is not None:
@@ -77,7 +80,8 @@ def grouped_product(
     if ends is None:
         return matmul(x, experts)
     op.net.notes.append(DENSE_EXPERTS)
-    rows, edges = unsqueeze(arange(op.net, x.size(0)), 1), pad(ends.to(torch.int64), {0: (1, 0)})
+    rows = unsqueeze(arange(op.net, x.size(0)), 1)
+    edges = pad(ends.to(torch.int64), {0: (1, 0)})
 
     def add_expert(expert: Value, result: Value) -> list[Value]:
         own = (rows >= take(edges, 0, expert)) & (rows < take(edges, 0, expert + 1))

@@ -37,7 +37,9 @@ def reshape_as(op: Op, x: Value, other: Value) -> Value:
 
 @converts("flatten.using_ints")
 def flatten(op: Op, x: Value, first: int, last: int) -> Value:
-    first, last, shape = x.axis(first), x.axis(last), x.shape
+    first = x.axis(first)
+    last = x.axis(last)
+    shape = x.shape
     return x.reshape([*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :]])
 
 

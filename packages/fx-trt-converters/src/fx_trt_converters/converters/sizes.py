@@ -64,7 +64,8 @@ def signed(op: Op, x: Value) -> Any:
 def compare(op: Op, a: Operand, b: Operand) -> Any:
     if terms := _terms(op, (a, b)):  # The sum of these has the sign of the difference.
         difference = Formula("sub", *terms)
-        a, b = exact.floor(difference) + exact.ceil(difference), 0
+        a = exact.floor(difference) + exact.ceil(difference)
+        b = 0
     if op.target not in (operator.eq, operator.ne):
         return op.target(a, b)
     same = op.net.value(a).eq(b)

@@ -84,7 +84,8 @@ def _add_profiles(assembly: Assembly, config: Any) -> None:
 
 def nodes_named(assembly: Assembly, log: str) -> list[Node]:
     """The nodes whose layers a message of TensorRT names."""
-    definition, words = assembly.net.definition, set(re.findall(r"\w+", log))
+    definition = assembly.net.definition
+    words = set(re.findall(r"\w+", log))
     layers = {definition.get_layer(index).name for index in range(definition.num_layers)}
     return [
         node

@@ -35,7 +35,8 @@ def call_builtin(
     builtin = builtin_for(node.target, COMPLEX_BUILTINS if is_complex else BUILTINS)
     if builtin is None:
         return NotImplemented
-    schema, examples = schema_of(node.target), example_of(node.args)
+    schema = schema_of(node.target)
+    examples = example_of(node.args)
     if schema is not None:
         positional = [formal.name for formal in schema.arguments if not formal.kwarg_only]
         named = [formal.name for formal in schema.arguments if formal.kwarg_only]
@@ -93,7 +94,8 @@ def call_user(net: Net, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
     else:
         converter, target = registry.for_operator(call), call  # type: ignore[assignment]
         given = named_arguments(call, args, kwargs)
-        args, kwargs = (), {"input" if name == "self" else name: v for name, v in given.items()}
+        args = ()
+        kwargs = {"input" if name == "self" else name: v for name, v in given.items()}
     result = converter(net.definition, target, args, kwargs, node.name)
 
     def wrap(leaf: Any) -> Value:
@@ -120,7 +122,8 @@ def _by_name(call: UserCall, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], d
             if not all(_fits(signature.parameters[n], v) for n, v in bound.arguments.items()):
                 continue
             bound.apply_defaults()
-            rest, named = (), {}
+            rest = ()
+            named = {}
             for name, value in bound.arguments.items():
                 kind = signature.parameters[name].kind
                 if kind is inspect.Parameter.VAR_POSITIONAL:

@@ -39,7 +39,8 @@ def cond(
         if isinstance(x, Value) and x.const is None and isinstance(formal.meta["val"], torch.Tensor)
     ]
     branches = Conditional(condition, _carried(net, [operands[index] for index in varying]))
-    results, guards = [], (IndexGuard(), IndexGuard())
+    results = []
+    guards = (IndexGuard(), IndexGuard())
     for graph, inner in zip((if_true, if_false), guards, strict=True):
         given = dict(enumerate(operands)) | dict(zip(varying, branches.enter(), strict=True))
         results.append(_carried(net, run(graph, list(given.values()), inner)))

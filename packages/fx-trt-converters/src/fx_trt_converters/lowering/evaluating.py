@@ -20,7 +20,8 @@ Observer = Callable[[Node, torch.Tensor], None]
 
 class Evaluated:
     def __init__(self, program: Program, parts: Partition) -> None:
-        self.program, self._parts = program, parts
+        self.program = program
+        self._parts = parts
         self._schedule = schedule_of(program, parts)
         self._segments = {engine_name(i): segment for i, segment in enumerate(parts.segments)}
         self._plans = {

@@ -38,7 +38,9 @@ class _Search:
     """Builds parts of a segment that failed, to find which nodes are the cause."""
 
     def __init__(self, program: Program, segment: Segment, target: Target) -> None:
-        self._program, self._segment, self._target = program, segment, target
+        self._program = program
+        self._segment = segment
+        self._target = target
         values = segment.assembly.values
         self._computed = [
             node
@@ -63,7 +65,9 @@ class _Search:
     def _failing_alone(self, nodes: Sequence[Node]) -> dict[Node, str]:
         found = {}
         for node in nodes:
-            members, pending, inputs = set(), [node, _maker(node)], set()
+            members = set()
+            pending = [node, _maker(node)]
+            inputs = set()
             while pending:
                 members.add(current := pending.pop())
                 for source in set(current.all_input_nodes) - members:

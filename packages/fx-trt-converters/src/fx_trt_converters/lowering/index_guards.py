@@ -153,7 +153,8 @@ def _nan_reaches_the_outputs(start: Node) -> bool:
 
 
 def _spreads_nan(node: Node) -> bool:
-    name, fake = aten_name(node), node.meta.get("val")
+    name = aten_name(node)
+    fake = node.meta.get("val")
     if not isinstance(fake, torch.Tensor) or not fake.is_floating_point():
         return False
     if name == "slice":  # Such as `x[:, 0:]`, which keeps everything.

@@ -36,7 +36,9 @@ _NARROWED = "float64 is computed in float32, because TensorRT has no wider type"
 
 class Interpreter:
     def __init__(self, net: Net, profile: Profile) -> None:
-        self.net, self._sizes, self._depth = net, SizeRanges(profile), 0
+        self.net = net
+        self._sizes = SizeRanges(profile)
+        self._depth = 0
         self.values: dict[Node, Any] = {}
         """For each node a `Value`, a `Complex`, a number, or a list of them."""
         self.guard = IndexGuard()
@@ -140,7 +142,8 @@ class Interpreter:
     ) -> Any:
         """The results of a graph that is `node`'s definition, or one of its branches."""
         inner = Interpreter(self.net, sizes.profile)
-        inner._sizes, inner._depth = sizes, self._depth + 1
+        inner._sizes = sizes
+        inner._depth = self._depth + 1
         inner.guard = guard
         if name_of(node.target) not in control.CONVERTERS:
             # A definition computes valid indices of its own, but may pass on those it is given.
@@ -168,7 +171,8 @@ def _may_pass_on_indices(node: Node) -> bool:
 
 def _needs(node: Node, step: Node, error: Exception) -> str:
     """Why `node` does not convert, given that `step` of its decomposition does not."""
-    reason, name = str(error), name_of(step.target)
+    reason = str(error)
+    name = name_of(step.target)
     is_same = name.split(".")[1:2] == name_of(node.target).split(".")[1:2]  # Its primitive.
     if is_same or reason.startswith("It needs"):
         return reason

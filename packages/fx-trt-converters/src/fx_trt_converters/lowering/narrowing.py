@@ -147,7 +147,8 @@ def _constant(operand: Any, values: Mapping[Node, Any]) -> torch.Tensor | None:
 def _fits_float32(constant: torch.Tensor | None) -> bool:
     if constant is None or constant.dtype not in _WIDE_TYPES:
         return True
-    sizes, limits = constant.abs(), torch.finfo(torch.float32)
+    sizes = constant.abs()
+    limits = torch.finfo(torch.float32)
     sizes = sizes[(sizes != 0) & sizes.isfinite()]
     return bool(((limits.tiny <= sizes) & (sizes <= limits.max)).all())
 
@@ -169,7 +170,8 @@ def _is_scaled(node: Node) -> bool:
 
 
 def _depends_on_values(node: Node) -> bool:
-    pending, seen = [node], {node}
+    pending = [node]
+    seen = {node}
     while pending:
         current = pending.pop()
         if current.op == "placeholder":

@@ -126,7 +126,8 @@ class _Rewriter:
         # The flag becomes the first of the states. In a Loop they follow a count and a condition.
         is_loop = node.op_type == "Loop"
         (rewriter,) = inner
-        body, before = rewriter._graph, self._new_name()
+        body = rewriter._graph
+        before = self._new_name()
         after = rewriter.any_fault(before)
         node.input.insert(2 if is_loop else 0, self._constant(False))
         body.input.insert(2 if is_loop else 0, _flag(before))

@@ -169,7 +169,8 @@ class OnnxModel:
             parts = self.profile.parts[:1] if axis in given else self.profile.parts[1:]
             bounds = [part.axes[axis] for part in parts if part.axes[axis] != _ANY_SIZE]
             if bounds:
-                low, high = min(b[0] for b in bounds), max(b[2] for b in bounds)
+                low = min(b[0] for b in bounds)
+                high = max(b[2] for b in bounds)
                 has_optimum = isinstance(given.get(axis), tuple | list) and len(given[axis]) == 3
                 # Models often need a multiple of a power of two.
                 middle = 2 ** round(math.log2(max(low, 1) * max(high, 1)) / 2)
@@ -202,7 +203,8 @@ class OnnxModel:
 
     def _signature(self) -> Signature:
         """The inputs go by position or by name, and the result is a dict."""
-        specs, outputs = self._specs(self.profile), self.assembly.outputs
+        specs = self._specs(self.profile)
+        outputs = self.assembly.outputs
         return Signature(
             pytree.tree_structure((0,) * len(specs)),
             tuple(specs),

@@ -38,9 +38,12 @@ def fold_batch_norms(graph: Graph, constants: dict[Node, Any]) -> None:
                 given[role].target = given[role].name  # The node's name is unique.
                 given[role].meta["val"] = value.to("meta")
                 constants[given[role]] = value
-        conv.args, conv.kwargs = tuple(given.values()), {}
+        conv.args = tuple(given.values())
+        conv.kwargs = {}
         for node in results:
-            node.target, node.args, node.kwargs = aten.alias.default, (conv,), {}
+            node.target = aten.alias.default
+            node.args = (conv,)
+            node.kwargs = {}
         if norm not in results:
             graph.erase_node(norm)
     for node in [node for node in constants if not node.users]:

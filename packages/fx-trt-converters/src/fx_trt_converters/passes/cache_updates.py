@@ -26,7 +26,8 @@ def mark_cache_updates(writes: Collection[tuple[Node, Node]]) -> None:
         is_only_reader = all(u is new or u.target is aten.sym_size.int for u in cache.users)
         is_fixed = all(isinstance(size, int) for size in fake.shape[1:])
         if is_cache and is_only_reader and is_fixed and _first_position(positions) is not None:
-            new.target, new.args = UPDATE, (cache, positions, update)
+            new.target = UPDATE
+            new.args = (cache, positions, update)
 
 
 def start_of(new: Node) -> Node | None:

@@ -140,7 +140,8 @@ class Flattened:
     def _flat_copy(self, module: GraphModule) -> GraphModule:
         """A branch or the body of a loop, which stays a graph of its own."""
         outer = self.graph, self.constants
-        self.graph, self.constants = Graph(), {}
+        self.graph = Graph()
+        self.constants = {}
         graph, constants = self.graph, self.constants
         formals = [graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")]
         graph.output(self._inline(module, formals))

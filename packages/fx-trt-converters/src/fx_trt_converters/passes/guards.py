@@ -76,7 +76,8 @@ def conditions_of(checks: Iterable[Node]) -> list[Any]:
 
 class _Reader:
     def __init__(self, graph: Graph, inputs: Mapping[str, Node]) -> None:
-        self._graph, self._inputs = graph, inputs
+        self._graph = graph
+        self._inputs = inputs
 
     def read(self, tree: ast.AST) -> Any:
         match tree:

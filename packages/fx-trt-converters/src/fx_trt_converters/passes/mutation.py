@@ -75,12 +75,15 @@ def functionalized(exported: ExportedProgram) -> ExportedProgram:
 
     That takes dropout and einsum for copies, and would lose a write to a view that they return.
     """
-    aten, graph = torch.ops.aten, copy.deepcopy(exported.graph)
+    aten = torch.ops.aten
+    graph = copy.deepcopy(exported.graph)
     table: dict[Any, Any] = {}
     for node, original in zip(graph.nodes, exported.graph.nodes, strict=True):
         node.name = original.name  # Copying changes names such as `input`.
         if node.target is aten.dropout.default:
-            node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
+            node.target = aten.alias.default
+            node.args = node.args[:1]
+            node.kwargs = {}
         elif node.target is aten.einsum.default and not table:
             table[node.target] = torch.export.default_decompositions()[node.target]
     try:

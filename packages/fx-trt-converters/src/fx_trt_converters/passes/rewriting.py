@@ -19,7 +19,8 @@ def merge_roundings(graph: Graph) -> None:
             node.args = node.all_input_nodes[0].args[:5]
         elif name_of(node.target) != _FAKE_QUANTIZE:
             continue
-        node.target, node.kwargs = ROUND, {}
+        node.target = ROUND
+        node.kwargs = {}
 
 
 def _undoes(dequantize: Node, source: object) -> bool:

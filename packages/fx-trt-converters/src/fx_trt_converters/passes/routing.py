@@ -62,7 +62,9 @@ def _mask_of(node: Node) -> Node | None:
 
 class _Routing:
     def __init__(self, source: Node, mask: Node) -> None:
-        self._graph, self._source, self._mask = source.graph, source, mask
+        self._graph = source.graph
+        self._source = source
+        self._mask = mask
         self._count = expression_of(_tensors(source)[0].shape[0])
         self._rank = example_of(mask).dim()
         self._inside = [node for node in self._graph.nodes if self._varies(node)]
@@ -88,7 +90,8 @@ class _Routing:
         return axes[0] if is_plain else None
 
     def _is_row_wise(self, node: Node) -> bool:
-        results, kind = _tensors(node), _kind(node)
+        results = _tensors(node)
+        kind = _kind(node)
         if not results:  # The count may be checked and may shape a view, but is no number to use.
             return all(not _tensors(u) or _kind(u) in ("view", "reshape") for u in node.users)
         axis = self._axis(results[0])
@@ -187,7 +190,8 @@ class _Routing:
 
     def _written(self, node: Node, axis: int | None) -> Node:
         given = named_arguments(node.target, node.args, dict(node.kwargs))
-        target, rows = given["self"], given.get("source", node.args[2])
+        target = given["self"]
+        rows = given.get("source", node.args[2])
         mask = self._mask
         for _ in range(example_of(rows).dim() - 1):
             mask = self._call(aten.unsqueeze.default, mask, -1)

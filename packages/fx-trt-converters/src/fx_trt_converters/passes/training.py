@@ -24,7 +24,8 @@ def refuse_training(root: GraphModule) -> None:
 def _training(node: Node) -> str | None:
     if schema_of(node.target) is None:
         return None
-    name, given = str(node.target), named_arguments(node.target, node.args, dict(node.kwargs))
+    name = str(node.target)
+    given = named_arguments(node.target, node.args, dict(node.kwargs))
     if given.get("dropout_p") or ("dropout" in name and given.get("train") and given.get("p")):
         return "dropout zeroes values at random"
     if given.get("train") and given.get("dropout") and given.get("num_layers", 1) > 1:

@@ -180,7 +180,8 @@ def _divides_by_rms(node: Node) -> bool:
     for kind in (root, "add", "mean", "pow"):
         if not isinstance(step, Node) or kind_of(step) != kind:
             return False
-        last, step = step, step.args[0]
+        last = step
+        step = step.args[0]
         if kind == "mean" and (last.args[2:3] != (True,) or last.args[1] != [-1]):
             return False
     return bool(last.args[1] == 2) and _uncast(step) is _uncast(x)
@@ -264,7 +265,8 @@ def _getitem(bounds: Bounds, node: Node) -> Bound:
 
 @_rule("transpose permute select unbind")
 def _move(bounds: Bounds, node: Node) -> Bound:
-    x, given = bounds.of(node.args[0]), _arguments(node)
+    x = bounds.of(node.args[0])
+    given = _arguments(node)
     last = (-1, given["self"].meta["val"].dim() - 1)
     if kind_of(node) == "permute":
         keeps_rows = bool(given["dims"]) and given["dims"][-1] in last

@@ -126,7 +126,8 @@ def weights_of(node: Node, constants: Mapping[Node, Any]) -> Weights | None:
         return None
     if source in constants or weight not in constants or (bias and bias not in constants):
         return None
-    matrix, offsets = constants[weight], bias and constants[bias]
+    matrix = constants[weight]
+    offsets = bias and constants[bias]
     if matrix.numel() == 0 or (matrix.dim() != 2 and "groups" not in given):
         return None
     matrix = matrix if "weight" in given else matrix.T

@@ -77,7 +77,9 @@ class _Writer:
         }
         copy = self._copies[node] = self._graph.node_copy(node, reads.__getitem__)
         if is_same_type_cast(node):
-            copy.target, copy.args, copy.kwargs = aten.alias.default, copy.args[:1], {}
+            copy.target = aten.alias.default
+            copy.args = copy.args[:1]
+            copy.kwargs = {}
         copy.meta["val"] = _in_type(node.meta["val"], dtype)
 
     def add_scaled(self, node: Node, dtype: torch.dtype, weights: Weights, factor: float) -> None:

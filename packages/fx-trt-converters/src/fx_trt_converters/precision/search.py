@@ -102,7 +102,9 @@ class _Search:
     def __init__(
         self, program: Program, request: Request, data: Sequence[Sample], tf32: bool
     ) -> None:
-        self._program, self._request, self._tf32 = program, request, tf32
+        self._program = program
+        self._request = request
+        self._tf32 = tf32
         modules = {node: place_of(node).module for node in program.calls}
         pins = request.pins(set(modules.values()))
         self._pins = {node: pins[module] for node, module in modules.items() if module in pins}
@@ -152,7 +154,8 @@ class _Search:
         """Adds the roundings that do most harm for their work. None if there is none left."""
         if trial.held_out_error == math.inf and self._learn_held_out_peaks():
             return trial.widened
-        harm, work = self._measure_harm(), self._measured.multiply_adds
+        harm = self._measure_harm()
+        work = self._measured.multiply_adds
         free: list[Rounding] = [(node, "narrow") for node in trial.narrow]
         free += [
             (node, "half")

@@ -123,7 +123,8 @@ def _dynamic(keys: list[torch.Tensor], values: list[torch.Tensor]) -> Any:
     pairs = list(zip(keys, values, strict=True))
     cache = DynamicCache([(key[:, :, :0], value[:, :, :0]) for key, value in pairs])
     for layer, (key, value) in zip(cache.layers, pairs, strict=True):
-        layer.keys, layer.values = key, value
+        layer.keys = key
+        layer.values = value
     return cache
 
 
@@ -133,8 +134,11 @@ def _static(tensors: StaticKeyValueCache) -> Any:
     layers = []
     for key, value, length in zip(tensors.key, tensors.value, tensors.length, strict=True):
         layer = StaticLayer(key.shape[LENGTH_AXIS])
-        layer.keys, layer.values, layer.cumulative_length = key, value, length
-        layer.device, layer.is_initialized = key.device, True
+        layer.keys = key
+        layer.values = value
+        layer.cumulative_length = length
+        layer.device = key.device
+        layer.is_initialized = True
         layers.append(layer)
     cache = StaticCache.__new__(StaticCache)  # Its own constructor needs the model's config.
     Cache.__init__(cache, layers=layers)

@@ -64,7 +64,8 @@ def _calls(tensors: list[torch.Tensor], specs: list[TensorInput]) -> list[Sequen
     if extra != {0} or len(lengths) > 1 or None in lengths:
         return [tensors]
     batches = [spec.extents[0] for spec in specs]
-    low, high = max(batch.low for batch in batches), min(batch.high for batch in batches)
+    low = max(batch.low for batch in batches)
+    high = min(batch.high for batch in batches)
     size = min(max(batches[0].optimum, low, 1), high)
     calls: list[Any] = list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
     if len(calls) > 1 and len(calls[-1][0]) < low:

@@ -25,7 +25,8 @@ class Profile:
 
     def __init__(self, chosen: Mapping[Any, str], conditions: Sequence[Any]) -> None:
         """`chosen` has the user's names for symbols. The graph holds under the `conditions`."""
-        self._chosen, self._derived = chosen, _derived(conditions, chosen)
+        self._chosen = chosen
+        self._derived = _derived(conditions, chosen)
         self.axes: dict[str, Range] = {}
         self.names: dict[Any, str] = {}
         """Of each symbol. Export leaves axes of one name apart unless the model equates them."""
@@ -52,7 +53,8 @@ class Profile:
             if linear is None or linear[0] in self.names:
                 continue
             symbol, factor, offset = linear
-            low, high = int(bounds[symbol].lower), bounds[symbol].upper
+            low = int(bounds[symbol].lower)
+            high = bounds[symbol].upper
             if not high.is_Integer:
                 raise InputError(
                     f"Axis {axis} of input '{name}' is dynamic without an upper bound, which "
@@ -67,7 +69,8 @@ class Profile:
             if low == 2 and dim is not None:  # Export silently raises lower bounds to 2.
                 low = min(low, usual if asked is None else asked)
                 self.below_export.add(own)
-            low, high = max(low, -(offset // factor)), int(high)
+            low = max(low, -(offset // factor))
+            high = int(high)
             other = self.axes.get(own, (low, usual, high))
             self.axes[own] = (max(low, other[0]), other[1], min(high, other[2]))
 
@@ -139,7 +142,8 @@ class Profile:
     def _extent(self, size: Any) -> Extent:
         if isinstance(size, int):
             return Extent(size, size, size)
-        linear, usual = self._linear(size), self.size_at(size, self.at(1))
+        linear = self._linear(size)
+        usual = self.size_at(size, self.at(1))
         if linear is not None and linear[1] > 0:
             low, high = self.size_at(size, self.at(0)), self.size_at(size, self.at(2))
             return Extent(low, usual, high, self.names[linear[0]], *linear[1:])
@@ -179,7 +183,8 @@ class Profile:
 
     def _points(self, expression: Any, least: int = 0) -> Iterator[dict[Any, int]]:
         """Values of the symbols: both ends of each range, and the example's neighbours."""
-        symbols, ranges = list(expression.free_symbols), self.ranges
+        symbols = list(expression.free_symbols)
+        ranges = self.ranges
         near = max(int((_SAMPLES ** (1 / max(len(symbols), 1))) // 4), 1)
         near = min(near, 16)
         choices = []

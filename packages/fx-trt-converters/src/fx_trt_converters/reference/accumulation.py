@@ -85,6 +85,7 @@ def _steps(layer: Layer, x: Any, *rest: Any) -> Iterator[tuple[Any, ...]]:
         kernel = kernel.float().reshape(-1, grouped.shape[2], *layer["kernel_size_nd"])
         for channels, weights in zip(grouped.split(_STEP, 2), kernel.split(_STEP, 1), strict=True):
             yield layer, channels.flatten(1, 2), weights, bias
-            layer, bias = _with(layer, bias=None), None
+            layer = _with(layer, bias=None)
+            bias = None
     else:
         yield layer, x, *rest

@@ -82,9 +82,12 @@ def einsum(layer: Layer, *operands: Tensor) -> Tensor:
 
 @computes("NORMALIZATION", "INormalizationLayer", "axes epsilon num_groups")
 def normalization(layer: Layer, x: Tensor, scale: Tensor, shift: Tensor) -> Any:
-    groups, axes, data = layer["num_groups"], axes_in(layer["axes"]), x
+    groups = layer["num_groups"]
+    axes = axes_in(layer["axes"])
+    data = x
     if groups > 1:
-        data, axes = x.reshape(x.shape[0], groups, -1), [2]
+        data = x.reshape(x.shape[0], groups, -1)
+        axes = [2]
         # The first version of the layer has a scale for each group, the second for each channel.
         scale, shift = (w.repeat_interleave(x.shape[1] // w.shape[1], 1) for w in (scale, shift))
     centred = data - data.mean(axes, keepdim=True)
@@ -140,7 +143,8 @@ def attention_output(layer: Layer, result: Tensor) -> Tensor:
 def rotary(layer: Layer, x: Tensor, cos: Tensor, sin: Tensor, places: Tensor | None = None) -> Any:
     width = layer["rotary_embedding_dim"] or x.shape[-1]
     cos, sin = ((table if places is None else table[places]).unsqueeze(1) for table in (cos, sin))
-    turned, pair_axis = x[..., :width], -1 if layer["interleaved"] else -2
+    turned = x[..., :width]
+    pair_axis = -1 if layer["interleaved"] else -2
     a, b = turned.unflatten(-1, (-1, 2) if layer["interleaved"] else (2, -1)).unbind(pair_axis)
     turned = torch.stack([a * cos - b * sin, a * sin + b * cos], pair_axis).flatten(-2)
     return torch.cat([turned, x[..., width:]], -1)
@@ -167,7 +171,8 @@ def suppress(
         first, second = first - second / 2, first + second / 2
     corners = torch.stack([torch.minimum(first, second), torch.maximum(first, second)], -2)
     corners = corners if boxes.dim() == 4 else corners.unsqueeze(2)
-    corners, rows = corners.expand(*scores.shape, 2, 2), []
+    corners = corners.expand(*scores.shape, 2, 2)
+    rows = []
     for batch, table in enumerate(scores):
         kept: list[list[int]] = [[] for _ in range(table.shape[1])]
         order = table.flatten().argsort(descending=True, stable=True)[: layer["topk_box_limit"]]

@@ -90,7 +90,8 @@ def slice_(layer: Layer, x: Tensor, *given: Tensor | None) -> Tensor:
         },
     )
     for start, count, stride, axis in zip(*columns, strict=True):
-        size, last = x.shape[axis], start + (count - 1) * stride
+        size = x.shape[axis]
+        last = start + (count - 1) * stride
         if count < 0:
             raise RuntimeError(f"the size {count} is negative")
         if count == 0 or (stride == 1 and start >= 0 and last < size):

@@ -57,7 +57,8 @@ def _resample(layer: Layer, x: Tensor, axis: int, origins: Tensor) -> Any:
         }
         return x.index_select(axis, layer.pick("nearest_rounding", roundings).clamp(0, last).long())
     taps = origins.floor() + torch.tensor(offsets).unsqueeze(1)
-    d, a = (taps - origins).abs(), layer["cubic_coeff"]
+    d = (taps - origins).abs()
+    a = layer["cubic_coeff"]
     weights = 1 - d
     if len(offsets) == 4:
         near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)

@@ -48,8 +48,10 @@ class Engine(torch.nn.Module):
         self_tests: Sequence[SelfTest] = (),
     ) -> None:
         super().__init__()
-        self.serialized, self.plan = serialized, plan
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.serialized = serialized
+        self.plan = plan
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
         self.profiles = tuple(map(tuple, profiles))
         self.self_tests = list(self_tests)
         self._sessions: dict[torch.device, Session] = {}

@@ -63,7 +63,8 @@ class CompiledModule(torch.nn.Module):
         runtime: Runtime,
     ) -> None:
         super().__init__()
-        self._contents, self._constants = contents, dict(constants)
+        self._contents = contents
+        self._constants = dict(constants)
         self._placed: dict[torch.device, dict[str, Any]] = {}
         self.runtime: Runtime = runtime
         for name, engine in engines.items():

@@ -89,7 +89,8 @@ def _with_network_indices(
         return None
     axis = named_arguments(node.target, args, kwargs).get("dim")
     if axis is None:
-        scores, axis = scores.flatten(), 0
+        scores = scores.flatten()
+        axis = 0
 
     def along_axis(indices: torch.Tensor) -> torch.Tensor:
         shape = list(scores.shape)

@@ -214,7 +214,8 @@ class Verdict:
     ) -> None:
         if self._explained:
             return
-        self._explained, network = True, comparison.network
+        self._explained = True
+        network = comparison.network
         self.outcome.divergence = diagnosis.first_divergence(
             network, tensors, comparison.differ, comparison.lossy, comparison.tf32
         )
@@ -236,12 +237,14 @@ class Verdict:
         outputs = [torch.as_tensor(x).to_dense() for x in actual]
         if all(x.isfinite().all() for x in outputs) or not all(x.isfinite().all() for x in tensors):
             return False
-        program, overflow = comparison.network.program, None
+        program = comparison.network.program
+        overflow = None
         with suppress(InputError):
             overflow = diagnosis.first_overflow(program, tensors)
             self.outcome.overflow = self.outcome.overflow or overflow
             if not self._non_finite:
-                self._non_finite, has_nan = True, any(x.isnan().any() for x in outputs)
+                self._non_finite = True
+                has_nan = any(x.isnan().any() for x in outputs)
                 place = diagnosis.first_to_give(
                     program, tensors, torch.isnan if has_nan else torch.isinf
                 )
