@@ -2,9 +2,9 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter
@@ -27,6 +27,7 @@ tree_leaves = torch.utils._pytree.tree_leaves
 # A module's own tables. Unlike `named_buffers` and its kin, they have the entries that are None.
 buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
+ddp_is_joining: Callable[[DistributedDataParallel], bool] = attrgetter("_join_config.enable")
 # The number that the next autograd node of this thread will get.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 
@@ -70,16 +71,14 @@ def registries(module: nn.Module) -> list[Any]:
 
 
 @contextmanager
-def buffers_hidden(hidden: Iterable[tuple[nn.Module, Iterable[str]]]) -> Iterator[None]:
+def buffers_hidden(hidden: Iterable[tuple[nn.Module, Collection[str]]]) -> Iterator[None]:
     """Take the named buffers out of their modules for a while."""
-    tables = [(vars(module), vars(module)["_buffers"], set(names)) for module, names in hidden]
-    try:
-        for attributes, table, names in tables:
-            attributes["_buffers"] = {k: v for k, v in table.items() if k not in names}
+    with ExitStack() as stack:
+        for module, names in hidden:
+            table = module._buffers
+            stack.callback(vars(module).update, _buffers=table)
+            vars(module)["_buffers"] = {k: v for k, v in table.items() if k not in names}
         yield
-    finally:
-        for attributes, table, _ in tables:
-            attributes["_buffers"] = table
 
 
 def run_while_tracing(method: T) -> T:
@@ -148,10 +147,6 @@ def ddp_will_copy_buffers(ddp: DistributedDataParallel) -> bool:
     """Whether the coming forward pass gives every rank the buffers of rank 0."""
     option = "forward_sync_buffers" if "forward_sync_buffers" in vars(ddp) else "broadcast_buffers"
     return bool(getattr(ddp, option) and ddp.require_forward_param_sync)
-
-
-def ddp_is_joining(ddp: DistributedDataParallel) -> bool:
-    return bool(ddp._join_config.enable)
 
 
 def is_matmul_exact() -> bool:

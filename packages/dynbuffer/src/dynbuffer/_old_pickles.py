@@ -2,10 +2,8 @@
 
 import sys
 
-from dynbuffer._load.declare import DynamicBufferMixin, DynamicBufferModule
-from dynbuffer._load.declare import Loader as _Loader
-
-__all__ = ["DynamicBufferMixin", "DynamicBufferModule", "_Loader"]
+from dynbuffer._load.declare import DynamicBufferMixin, DynamicBufferModule  # noqa: F401
+from dynbuffer._load.declare import Loader as _Loader  # noqa: F401
 
 
 def IgnoredByDDP(names: list[str], banks: object) -> list[str]:

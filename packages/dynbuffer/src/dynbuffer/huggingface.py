@@ -35,9 +35,7 @@ class PreTrainedMixin(DynamicBufferMixin):
         super().__init_subclass__(**kwargs)
         for base in cls.__mro__[: cls.__mro__.index(PreTrainedMixin)]:
             if base.__name__ in ("PreTrainedModel", "ModelMixin"):
-                raise InvalidTypeError(
-                    f"{cls.__name__} must list PreTrainedMixin as its first base."
-                )
+                raise InvalidTypeError(f"List PreTrainedMixin as the first base of {cls.__name__}.")
 
     def _dynamic_names(self, saved: Collection[str]) -> Collection[str]:
         return super()._dynamic_names(())  # Other keys may be meant for the base model.

@@ -20,7 +20,7 @@ from dynbuffer._bank.policies import POLICIES, appended, priorities
 from dynbuffer._bank.saved import COLUMN, HEADER, LABELS, PRIORITY, column_names, is_entry
 from dynbuffer._bank.store import Columns, State, checksums, length, selected
 from dynbuffer._errors import InvalidValueError, UnknownColumnError, UnsupportedError
-from dynbuffer._load.declare import walk
+from dynbuffer._load.declare import as_names, walk
 from dynbuffer._load.placeholders import substituted
 from dynbuffer._load.tensors import compact
 
@@ -77,8 +77,7 @@ class MemoryBank(BankModule):
             raise InvalidValueError("A local bank is not replicated. Drop one of the two options.")
         self._max_rows = None if max_rows is None else checks.integer("max_rows", max_rows, least=1)
         vars(self).update(_policy=policy, _replicated=replicated, _local=local, group=group)
-        names = [columns] if isinstance(columns, str) else columns
-        keys = ["rows", *map(checks.column_key, names)]
+        keys = ["rows", *map(checks.column_key, as_names(columns))]
         if policy == "balanced" and len(keys) > 1:
             keys += LABELS, PRIORITY
         self._declared = tuple(dict.fromkeys(keys))

@@ -199,13 +199,12 @@ class BankModule(DynamicBufferModule):
                 "the state dict inside `with dynbuffer.gathered(model):`, which all ranks enter."
             )
         with self._lock:
-            has_edits = _compat.position(self.group)[1] > 1 and self._current().has_edits()
-        if has_edits:
-            raise UnsupportedError(
-                f"'{self._name}' was edited in place, so this could lose other ranks' edits. If "
-                "all made the same edit, have all run `bank.rows = bank.rows`, which compares "
-                "their banks. For each rank's own rows, use local=True."
-            )
+            if _compat.position(self.group)[1] > 1 and self._current().has_edits():
+                raise UnsupportedError(
+                    f"'{self._name}' was edited in place, so this could lose other ranks' edits. "
+                    "If all made the same edit, have all run `bank.rows = bank.rows`, which "
+                    "compares their banks. For each rank's own rows, use local=True."
+                )
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_savable()

@@ -14,7 +14,6 @@ from dynbuffer._errors import InvalidValueError
 POLICIES = "fifo", "reservoir", "balanced"
 
 _DRAWS_PER_HASH = 128
-_DRAWS = struct.Struct(f"<{_DRAWS_PER_HASH}Q")
 
 
 def appended(state: State, batch: Columns, policy: str, max_rows: int | None) -> Store:
@@ -83,8 +82,8 @@ def _draws(seed: int, first: int, count: int) -> list[int]:
     skipped = first % _DRAWS_PER_HASH
     draws: list[int] = []
     for start in range(first - skipped, first + count, _DRAWS_PER_HASH):
-        digest = hashlib.shake_128(struct.pack("<QQ", seed, start)).digest(_DRAWS.size)
-        draws += _DRAWS.unpack(digest)
+        digest = hashlib.shake_128(struct.pack("<QQ", seed, start)).digest(8 * _DRAWS_PER_HASH)
+        draws += struct.unpack(f"<{_DRAWS_PER_HASH}Q", digest)
     return draws[skipped : skipped + count]
 
 

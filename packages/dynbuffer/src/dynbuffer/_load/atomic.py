@@ -18,10 +18,8 @@ def load_state_dict(
 ) -> Any:
     """Do `module.load_state_dict(state)`, but leave the whole model as it was if that fails.
 
-    During the call, host memory holds a copy of the parameters and of the buffers that are not
-    dynamic.
-
     The arguments, the result and the `RuntimeError` for a state that does not fit are PyTorch's.
+    During the call, host memory holds a copy of the parameters and the fixed buffers.
     """
     modules = dict.fromkeys(each for _, each in walk(module))
     # Hooks and overrides may rename, convert or refuse any key, so only a real load can tell

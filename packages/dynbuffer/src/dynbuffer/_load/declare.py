@@ -48,7 +48,7 @@ class DynamicBufferMixin(nn.Module):
     def _dynamic_names(self, saved: Collection[str]) -> Collection[str]:
         """The dynamic buffers, with those that a checkpoint of the `saved` names would add."""
         if self.dynamic_buffers is not None:
-            return _as_names(self.dynamic_buffers)
+            return as_names(self.dynamic_buffers)
         # A module with no buffer at all can only be waiting for one.
         return _compat.persistent_names(self) or [name for name in saved if is_free(self, name)]
 
@@ -95,7 +95,7 @@ def _choose(root: nn.Module, keys: Iterable[str] | None, kind: str) -> dict[nn.M
     own = _compat.parameters if kind == "parameter" else _compat.persistent_names
     slots = {prefix + name: (module, name) for prefix, module in walk(root) for name in own(module)}
     chosen: dict[nn.Module, list[str]] = {}
-    for key in slots if keys is None else _as_names(keys):
+    for key in slots if keys is None else as_names(keys):
         if key not in slots:
             raise InvalidValueError(f"No {kind} is named {key!r}. Pass a key of the state dict.")
         module, name = slots[key]
@@ -238,7 +238,7 @@ def is_free(module: nn.Module, name: str) -> bool:
     return name != _compat.EXTRA_STATE and not hasattr(module, name)
 
 
-def _as_names(names: Iterable[str]) -> tuple[str, ...]:
+def as_names(names: Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
@@ -256,7 +256,7 @@ def dynamic_names(module: nn.Module, saved: Collection[str] = ()) -> Collection[
 
 def dynamic_parameter_names(module: nn.Module) -> Collection[str]:
     if isinstance(module, DynamicBufferMixin):
-        return _as_names(module.dynamic_parameters)
+        return as_names(module.dynamic_parameters)
     return loader.parameters if (loader := _loader(module)) else ()
 
 
