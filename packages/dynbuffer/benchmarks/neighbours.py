@@ -68,7 +68,8 @@ def compare_searches(size: int, count: int, offset: int, rounds: int) -> None:
     from anomalib.models.image.patchcore.torch_model import PatchcoreModel
 
     torch.manual_seed(0)
-    rows, queries = torch.randn(size, 384).add_(offset), torch.randn(count, 384) + offset
+    rows = torch.randn(size, 384).add_(offset)
+    queries = torch.randn(count, 384) + offset
     bank = bank_of(rows)
     patchcore = SimpleNamespace(memory_bank=rows, euclidean_dist=PatchcoreModel.euclidean_dist)
     index = faiss.IndexFlatL2(384)

@@ -42,7 +42,8 @@ def compare(label: str, ours: Contender, peer: Contender, rounds: int) -> None:
             result = run()
             times[contender].append(time.perf_counter() - start)
             del result, run
-    mine, theirs = times[ours][1:], times[peer][1:]
+    mine = times[ours][1:]
+    theirs = times[peer][1:]
     low, ratio, high = statistics.quantiles([a / b for a, b in zip(mine, theirs, strict=True)])
     print(
         f"{label:<46}{statistics.median(mine) * 1e3:8.1f} ms{statistics.median(theirs) * 1e3:8.1f}"
@@ -80,7 +81,8 @@ def bench_load(rounds: int) -> None:
         ("5,000 buffers in one module, all or nothing", (5000,), dynbuffer.load_state_dict),
         ("5,000 buffers, one to a module, all or nothing", (50, 100, 1), dynbuffer.load_state_dict),
     ]:
-        ours, peer = loader(DynamicBufferModule, layout, load), loader(nn.Module, layout, stock)
+        ours = loader(DynamicBufferModule, layout, load)
+        peer = loader(nn.Module, layout, stock)
         compare(label, ours, peer, rounds)
 
 
@@ -123,7 +125,8 @@ def bench_append(rounds: int) -> None:
         (True, "in memory, list of references", with_list),
     ]:
         for count in APPENDS:
-            ours, peer = filler(with_bank, count, ready), filler(fill, count, ready)
+            ours = filler(with_bank, count, ready)
+            peer = filler(fill, count, ready)
             compare(f"{count:,} batches {how}", ours, peer, rounds)
 
 

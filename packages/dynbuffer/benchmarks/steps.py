@@ -14,7 +14,7 @@ from dynbuffer import MemoryBank
 
 
 def import_release(folder: str) -> ModuleType:
-    """The dynbuffer in this folder, which then lives beside the installed one."""
+    """Import the dynbuffer in this folder, without replacing the installed one."""
 
     def take_modules() -> dict[str, ModuleType]:
         names = [name for name in sys.modules if name.split(".")[0] == "dynbuffer"]

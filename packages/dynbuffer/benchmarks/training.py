@@ -17,7 +17,8 @@ def time_queues(rank: int, store: str, rounds: int, baseline: str | None) -> Non
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", store, rank=rank, world_size=2)
-    bank, ring = MemoryBank(16_384), torch.rand(16_384, 128)
+    bank = MemoryBank(16_384)
+    ring = torch.rand(16_384, 128)
     bank.rows = ring.clone()
     keys = torch.rand(128, 128) + rank
     starts = itertools.cycle(range(0, 16_384, 256))

@@ -24,7 +24,9 @@ class Splats(DynamicBufferModule):
         self.splats = nn.Parameter(torch.tensor([[0.5, 0.5, 0.0, 0.5]]))  # y, x, log size, weight
 
     def forward(self):
-        centres, log_sizes, weights = self.splats[:, :2], self.splats[:, 2], self.splats[:, 3]
+        centres = self.splats[:, :2]
+        log_sizes = self.splats[:, 2]
+        weights = self.splats[:, 3]
         distances = (pixels[:, None] - centres).square().sum(2)
         return (-distances / (2 * log_sizes).exp()).exp() @ weights
 

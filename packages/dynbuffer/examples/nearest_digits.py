@@ -45,7 +45,8 @@ def report(title, model):
 
 
 digits = load_digits()
-images, labels = torch.tensor(digits.data).float(), torch.tensor(digits.target)
+images = torch.tensor(digits.data).float()
+labels = torch.tensor(digits.target)
 
 model = NearestNeighbour()
 for batch, classes in zip(images[:1400].split(64), labels[:1400].split(64), strict=True):

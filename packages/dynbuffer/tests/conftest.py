@@ -76,7 +76,8 @@ class Ranks:
     """Processes that form a gloo group for each task. Starting them takes seconds."""
 
     def __init__(self, folders):
-        self.folders, self.processes = folders, []
+        self.folders = folders
+        self.processes = []
 
     def run(self, function, folder, world):
         for rank in range(len(self.processes), world):

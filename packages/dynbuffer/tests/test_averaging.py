@@ -86,7 +86,8 @@ def test_the_average_of_a_parameter_starts_again_when_it_changes_shape():
 @pytest.mark.parametrize("floats_only", [False, True], ids=["timm", "ultralytics"])
 @pytest.mark.parametrize("batches", [1, 3])  # After three, the state dict has a copy of the rows.
 def test_an_average_over_state_dicts_never_gives_blended_rows(floats_only, batches, through_data):
-    model, average = MemoryBank(8), MemoryBank(8)
+    model = MemoryBank(8)
+    average = MemoryBank(8)
     for _ in range(batches):
         model.append(torch.ones(5))
         average.append(torch.zeros(5))

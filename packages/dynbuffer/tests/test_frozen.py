@@ -14,7 +14,8 @@ pytestmark = pytest.mark.quick
 
 FROZEN = Path(__file__).parent / "frozen"
 # Seed 7, max_rows=4, after the numbers 0 to 19, and then after 20 to 299 as well.
-SAVED, CONTINUED = [11, 5, 13, 3], [28, 274, 84, 96]
+SAVED = [11, 5, 13, 3]
+CONTINUED = [28, 274, 84, 96]
 
 
 def check_reservoir(bank):

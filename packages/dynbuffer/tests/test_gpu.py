@@ -13,7 +13,8 @@ pytestmark = [
 
 @pytest.mark.parametrize("settings", [(), (5, "fifo"), (5, "reservoir")])
 def test_a_bank_on_the_gpu_equals_one_on_the_cpu(settings):
-    host, device = MemoryBank(*settings), MemoryBank(*settings).cuda()
+    host = MemoryBank(*settings)
+    device = MemoryBank(*settings).cuda()
     for batch in torch.rand(30, 3, 8):
         host.append(batch, ids=batch.argmax(1))
         device.append(batch, ids=batch.argmax(1).cuda())
@@ -35,7 +36,8 @@ def test_buffers_stay_on_the_modules_device():
 
 
 def test_record_stream_protects_rows_that_another_stream_reads():
-    queue, side = MemoryBank(1024).cuda(), torch.cuda.Stream()
+    queue = MemoryBank(1024).cuda()
+    side = torch.cuda.Stream()
     queue.append(torch.ones(1024, 1024))
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):

@@ -26,7 +26,8 @@ class Base(PreTrainedMixin, PreTrainedModel):
 
     def __init__(self, config):
         super().__init__(config)
-        self.linear, self.bank = nn.Linear(2, 2), MemoryBank(4, "reservoir")
+        self.linear = nn.Linear(2, 2)
+        self.bank = MemoryBank(4, "reservoir")
         self.register_buffer("ids", torch.empty(0))
         self.register_buffer("mean", None)
         self.post_init()
@@ -44,7 +45,8 @@ class WithHead(PreTrainedMixin, PreTrainedModel):
 
 def fit(model):
     model.bank.append(torch.arange(18.0).view(9, 2))
-    model.ids, model.mean = torch.tensor([16777217]), torch.ones(3, 2)
+    model.ids = torch.tensor([16777217])
+    model.mean = torch.ones(3, 2)
     return model
 
 
@@ -89,7 +91,8 @@ def test_the_shapes_are_those_of_a_given_state_dict(tmp_path):
 
 @pytest.mark.parametrize("shard_size", ["1GB", 20])
 def test_the_weights_decide_the_shapes_whatever_the_config_says(tmp_path, shard_size):
-    model, other = fit(Base(Config())), Base(Config())
+    model = fit(Base(Config()))
+    other = Base(Config())
     other.bank.append(torch.ones(1, 7))
     other.ids = torch.ones(2, 2)
     model.save_pretrained(tmp_path, max_shard_size=shard_size)
@@ -122,7 +125,8 @@ class WithoutMixin(PreTrainedModel):
 
     def __init__(self, config):
         super().__init__(config)
-        self.linear, self.bank = nn.Linear(2, 2), MemoryBank()
+        self.linear = nn.Linear(2, 2)
+        self.bank = MemoryBank()
         self.post_init()
 
 
@@ -191,7 +195,8 @@ class Head(nn.Module):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.bin", "shards"])
 def test_accelerate_assigns_a_bank_by_name(tmp_path, name):
-    model, path = fit_with_columns(Head()), tmp_path / name
+    model = fit_with_columns(Head())
+    path = tmp_path / name
     if name == "shards":
         accelerate.Accelerator(cpu=True).save_model(model, path, max_shard_size=40)
     else:
@@ -217,7 +222,8 @@ class Diffuser(PreTrainedMixin, diffusers.ModelMixin, diffusers.ConfigMixin):
     @diffusers.configuration_utils.register_to_config
     def __init__(self, width=2):
         super().__init__()
-        self.linear, self.bank = nn.Linear(width, 2), MemoryBank(4, "reservoir", local=True)
+        self.linear = nn.Linear(width, 2)
+        self.bank = MemoryBank(4, "reservoir", local=True)
 
 
 @pytest.mark.parametrize("low_cpu_mem_usage", [False, True])
@@ -251,7 +257,8 @@ def test_the_low_memory_load_of_peft_rounds_nothing(tmp_path):
 
     config = peft.LoraConfig(r=1, target_modules=["body"], modules_to_save=["bank"])
     model = peft.get_peft_model(build(), config)
-    rows, ids = torch.tensor([[1 + 1e-12]], dtype=torch.float64), torch.tensor([2**24 + 1])
+    rows = torch.tensor([[1 + 1e-12]], dtype=torch.float64)
+    ids = torch.tensor([2**24 + 1])
     model.bank.append(rows, ids=ids)
     model.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(build(), tmp_path, low_cpu_mem_usage=True)
@@ -275,7 +282,8 @@ def test_group_offloading_to_disk_leaves_a_bank_its_rows(tmp_path, level):
             self.bank.append(x)
             return self.linear(x) @ self.bank.rows.T
 
-    model, cpu = nn.Sequential(Collecting()), torch.device("cpu")
+    model = nn.Sequential(Collecting())
+    cpu = torch.device("cpu")
     expected = copy.deepcopy(model)
     diffusers.hooks.apply_group_offloading(
         model, cpu, cpu, level, num_blocks_per_group=1, offload_to_disk_path=str(tmp_path)

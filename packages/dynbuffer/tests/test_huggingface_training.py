@@ -1,4 +1,4 @@
-"""Accelerate and the Transformers Trainer, with no call of ours, at three world sizes."""
+"""Accelerate and the Transformers Trainer, with no extra call, at three world sizes."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -31,7 +31,8 @@ class Model(PreTrainedMixin, PreTrainedModel):
 
     def __init__(self, config=None, columns=()):
         super().__init__(config or PreTrainedConfig())
-        self.linear, self.head = nn.Linear(1, 1), Head(columns)
+        self.linear = nn.Linear(1, 1)
+        self.head = Head(columns)
         self.post_init()
 
     def get_input_embeddings(self):
@@ -54,7 +55,8 @@ def new_accelerator():
 
 def save_with_accelerate(rank, folder):
     own = [[1], [2, 3, 4]][rank]
-    accelerator, model = new_accelerator(), Model()
+    accelerator = new_accelerator()
+    model = Model()
     wrapped = accelerator.prepare(model)
     for rows in own[:1], own[1:]:
         wrapped(torch.tensor(rows).float()[:, None])["loss"].backward()
@@ -63,7 +65,8 @@ def save_with_accelerate(rank, folder):
 
 
 def resume_with_accelerate(rank, folder):
-    accelerator, model = new_accelerator(), Model()
+    accelerator = new_accelerator()
+    model = Model()
     wrapped = accelerator.prepare(model)
     accelerator.load_state(folder / "state")
     wrapped(torch.tensor([[5.0 + rank]]))["loss"].backward()
@@ -166,7 +169,8 @@ def shard_with_accelerate(rank, folder):
         plugin = FullyShardedDataParallelPlugin(
             fsdp_version=2, cpu_ram_efficient_loading=True, **fsdp_options(kind)
         )
-        accelerator, model = Accelerator(cpu=True, fsdp_plugin=plugin), Model()
+        accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
+        model = Model()
         if kind == "FULL":  # These rows must survive the sharding.
             model.head(torch.tensor([[rank + 1.0]]))
         accelerator.prepare(model, torch.optim.Adam(model.parameters()))

@@ -28,7 +28,8 @@ class Detector(DynamicBufferMixin, L.LightningModule):
     def __init__(self, max_rows=None):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(1))
-        self.bank, self.norm = MemoryBank(max_rows, "reservoir"), nn.BatchNorm1d(1, affine=False)
+        self.bank = MemoryBank(max_rows, "reservoir")
+        self.norm = nn.BatchNorm1d(1, affine=False)
         self.register_buffer("latest", None)
         self.register_buffer("threshold", torch.empty(0))
         self.validated = []
@@ -100,7 +101,8 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, max_rows, validate_
     ],
 )
 def test_weights_are_averaged_and_banks_are_not(tmp_path, callback, weight):
-    path, averaging = tmp_path / "one.ckpt", callback()
+    path = tmp_path / "one.ckpt"
+    averaging = callback()
     model = fit(Detector(), trainer(tmp_path, 1, averaging), path)
     assert model.validated[0] == (weight, 8)
     for each in model, Detector.load_from_checkpoint(path):
@@ -139,7 +141,8 @@ def train_with_ddp(rank, folder):
 
 
 def average_with_a_local_bank(rank, folder):
-    model, run = Detector(), ddp(folder, 1, WeightAveraging())
+    model = Detector()
+    run = ddp(folder, 1, WeightAveraging())
     model.replay = MemoryBank(local=True)
     model.replay.append(torch.tensor([rank]))
     fit(model, run)
@@ -169,7 +172,8 @@ def test_a_ddp_checkpoint_holds_the_rows_of_all_ranks(on_ranks, tmp_path):
 
 
 def differ_outside_fit(rank, folder):
-    model, run = Detector(), ddp(folder, 1, use_distributed_sampler=False)
+    model = Detector()
+    run = ddp(folder, 1, use_distributed_sampler=False)
     run.validate(model, data(), verbose=False)
     model.threshold = torch.tensor([float(rank)])
     for overwrite in lambda: run.save_checkpoint(folder / "a"), lambda: run.validate(model, data()):
@@ -257,7 +261,8 @@ def fit_sharded(folder, epochs, save=None, **options):
 def train_sharded(rank, folder):
     (folder,) = folder.iterdir()
     first = fit_sharded(folder, 1, "one.ckpt")
-    resumed, whole = fit_sharded(folder, 2, ckpt_path=folder / "one.ckpt"), fit_sharded(folder, 2)
+    resumed = fit_sharded(folder, 2, ckpt_path=folder / "one.ckpt")
+    whole = fit_sharded(folder, 2)
     assert len(whole.bank) == 12
     assert_close(dict(resumed.bank.named_buffers()), dict(whole.bank.named_buffers()))
     assert_close(list(resumed.parameters()), list(whole.parameters()))

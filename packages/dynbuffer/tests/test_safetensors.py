@@ -25,7 +25,9 @@ class Model(DynamicBufferModule):
 
 @pytest.mark.parametrize(("saved_rows", "own_rows"), [(7, 0), (2, 9), (0, 0)])
 def test_save_model_and_load_model(tmp_path, saved_rows, own_rows):
-    saved, model, path = Model(saved_rows), Model(own_rows), str(tmp_path / "model.safetensors")
+    saved = Model(saved_rows)
+    model = Model(own_rows)
+    path = str(tmp_path / "model.safetensors")
     save_model(saved, path)
     load_model(model, path)
     assert model.a_twin is model.stats

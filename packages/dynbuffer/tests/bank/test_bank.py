@@ -32,7 +32,8 @@ def test_a_new_bank_is_empty_but_true():
 
 
 def test_rows_are_copied_and_detached():
-    bank, batch = MemoryBank(), torch.ones(2, 3, requires_grad=True)
+    bank = MemoryBank()
+    batch = torch.ones(2, 3, requires_grad=True)
     bank.append(batch)
     batch.data.zero_()
     assert bank.rows.tolist() == [[1] * 3] * 2
@@ -44,7 +45,8 @@ def test_rows_are_copied_and_detached():
 )
 @pytest.mark.parametrize("shape", [(3,), (3, 2, 2), (3, 0), (0, 4)])
 def test_the_first_append_sets_shape_and_dtype(dtype, shape):
-    bank, fresh = MemoryBank(), MemoryBank()
+    bank = MemoryBank()
+    fresh = MemoryBank()
     batch = torch.ones(shape).to(dtype)
     bank.append(batch)
     bank.append(batch)
@@ -108,7 +110,8 @@ def test_clear_starts_afresh(max_rows, policy):
 
 @every_bank
 def test_assigned_rows_are_kept_and_never_written(max_rows, policy):
-    bank, chosen = filled(max_rows, policy), torch.zeros(5, 1)
+    bank = filled(max_rows, policy)
+    chosen = torch.zeros(5, 1)
     bank.rows = chosen
     assert len(bank) == 5
     bank.append(torch.ones(40, 1))
@@ -124,7 +127,9 @@ def test_assigned_rows_are_contiguous():
 
 @pytest.mark.parametrize("policy", ["reservoir", "balanced"])
 def test_a_sample_with_a_gap_is_refused_until_it_starts_again(policy):
-    small, enlarged, fresh = MemoryBank(5, policy), MemoryBank(8, policy), MemoryBank(8, policy)
+    small = MemoryBank(5, policy)
+    enlarged = MemoryBank(8, policy)
+    fresh = MemoryBank(8, policy)
     first, second = torch.arange(100).split(50)
     small.append(first, labels=first % 2)
     enlarged.load_state_dict(small.state_dict())
@@ -173,7 +178,8 @@ def test_rows_added_in_inference_mode_serve_in_training(max_rows, policy):
 
 
 def test_rows_assigned_in_inference_mode_serve_in_training():
-    bank, query = MemoryBank(), torch.ones(2, requires_grad=True)
+    bank = MemoryBank()
+    query = torch.ones(2, requires_grad=True)
     with torch.inference_mode():
         bank.rows = torch.ones(3, 2)
     (bank.rows * query).sum().backward()
@@ -186,7 +192,7 @@ def test_whatever_is_saved_holds_only_the_live_rows(max_rows, policy):
     for rows in bank.rows, bank.state_dict()["rows"], copy.deepcopy(bank).rows:
         assert rows.untyped_storage().nbytes() == len(bank) * 8
     bank.rows = torch.zeros(100_000, 2)[:2]
-    assert bank.rows.untyped_storage().nbytes() == 16  # Exporters save the buffer itself.
+    assert bank.rows.untyped_storage().nbytes() == 16  # Exporters save the whole storage.
     assert bank.state_dict()["rows"].untyped_storage().nbytes() == 16
     assert len(pickle.dumps(bank)) < 3000
 
@@ -227,10 +233,8 @@ def test_a_header_that_cannot_be_read_changes_nothing(header, message):
 
 @pytest.mark.parametrize("cast", ["float", "half", "bfloat16"])
 def test_neither_a_cast_nor_a_load_rounds_what_was_stored(cast):
-    rows, times = (
-        torch.tensor([1001.0, 1e30]),
-        torch.tensor([1.7e9, 1.7e9 + 1], dtype=torch.float64),
-    )
+    rows = torch.tensor([1001.0, 1e30])
+    times = torch.tensor([1.7e9, 1.7e9 + 1], dtype=torch.float64)
     bank = MemoryBank()
     bank.append(rows, times=times)
     for each in bank, MemoryBank(), filled():
@@ -242,7 +246,9 @@ def test_neither_a_cast_nor_a_load_rounds_what_was_stored(cast):
 @every_bank
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_float32_bank_takes_features_from_autocast(max_rows, policy, dtype):
-    bank, expected, batch = filled(max_rows, policy), filled(max_rows, policy), torch.rand(30, 2)
+    bank = filled(max_rows, policy)
+    expected = filled(max_rows, policy)
+    batch = torch.rand(30, 2)
     bank.append(batch.to(dtype))
     expected.append(batch.to(dtype).float())
     assert_close(bank.rows, expected.rows, rtol=0, atol=0)
@@ -250,7 +256,8 @@ def test_a_float32_bank_takes_features_from_autocast(max_rows, policy, dtype):
 
 @every_bank
 def test_it_follows_to(max_rows, policy):
-    bank, expected = filled(max_rows, policy), filled(max_rows, policy)
+    bank = filled(max_rows, policy)
+    expected = filled(max_rows, policy)
     nn.Sequential(bank).to(torch.float64)
     bank.append(torch.ones(2, 2, dtype=torch.float64))
     expected.append(torch.ones(2, 2))
@@ -277,7 +284,8 @@ def test_data_swapped_under_the_rows_is_kept():
 
 def test_a_bank_built_on_meta_takes_real_rows():
     with torch.device("meta"):
-        loaded, appended = MemoryBank(), MemoryBank()
+        loaded = MemoryBank()
+        appended = MemoryBank()
     loaded.load_state_dict(filled().state_dict())
     appended.append(filled().rows)
     assert_close([loaded.rows, appended.rows], [filled().rows] * 2)
@@ -317,8 +325,10 @@ def test_an_edit_in_place_never_gives_a_wrong_gradient(max_rows, policy):
     outcomes = set()
     for batches in range(1, 12):
         for count in 0, 1, 9:
-            bank, query = filled(max_rows, policy, batches), torch.ones(2, requires_grad=True)
-            expected, loss = bank.rows.sum(0), (query @ bank.rows.T).sum()
+            bank = filled(max_rows, policy, batches)
+            query = torch.ones(2, requires_grad=True)
+            expected = bank.rows.sum(0)
+            loss = (query @ bank.rows.T).sum()
             bank.append(torch.ones(count, 2))
             bank.rows.mul_(0.5)
             try:
@@ -354,7 +364,8 @@ def test_the_errors_have_one_base():
 @pytest.mark.parametrize("policy", ["fifo", "reservoir"])
 def test_threads_that_read_and_append_lose_no_row(policy):
     limit = None if policy == "fifo" else 50
-    bank, done = MemoryBank(limit, policy), threading.Event()
+    bank = MemoryBank(limit, policy)
+    done = threading.Event()
     bank.append(torch.tensor([-1.0]), ids=torch.tensor([-1]))
 
     def write(first):

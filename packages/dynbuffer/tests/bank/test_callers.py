@@ -12,7 +12,8 @@ from dynbuffer import MemoryBank
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear, self.bank = nn.Linear(1, 1), MemoryBank()
+        self.linear = nn.Linear(1, 1)
+        self.bank = MemoryBank()
 
     def forward(self, x):
         self.bank.append(x)
@@ -40,7 +41,8 @@ def test_a_trace_that_appends_is_refused(trace):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_never_appends_twice(reentrant):
-    model, x = Model(), torch.ones(2, 1, requires_grad=True)
+    model = Model()
+    x = torch.ones(2, 1, requires_grad=True)
     loss = checkpoint(model, x, use_reentrant=reentrant)
     with pytest.raises(RuntimeError, match=r"twice.*outside"):
         loss.backward()
@@ -50,7 +52,8 @@ def test_activation_checkpointing_never_appends_twice(reentrant):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("then", ["nothing", "read", "save", "another pass", "keep", "thread"])
 def test_activation_checkpointing_refuses_to_reread_a_changed_bank(reentrant, then):
-    bank, x = MemoryBank(max_rows=2), torch.ones(2, requires_grad=True)
+    bank = MemoryBank(max_rows=2)
+    x = torch.ones(2, requires_grad=True)
     bank.append(torch.tensor([2.0, 3.0]))
 
     def loss():
@@ -91,7 +94,8 @@ def test_a_backward_hook_may_append_also_under_activation_checkpointing(reentran
 
 
 def test_functional_call_keeps_appended_rows_or_refuses():
-    model, x = Model(), torch.ones(2, 1)
+    model = Model()
+    x = torch.ones(2, 1)
     for _ in range(2):
         torch.func.functional_call(
             model, dict([*model.named_parameters(), *model.named_buffers()]), x
@@ -115,7 +119,8 @@ class Reader(Model):
 
 
 def test_an_ensemble_never_reads_the_bank_of_its_base_model():
-    models, x = [Reader(), Reader()], torch.ones(1)
+    models = [Reader(), Reader()]
+    x = torch.ones(1)
     for value, model in enumerate(models):
         model.bank.append(x * value)
 

@@ -52,7 +52,8 @@ def test_bad_columns_change_nothing(columns, error, message):
 
 
 def test_only_declared_columns_exist_in_an_empty_bank():
-    declared, found = labelled(columns=["labels"]), labelled()
+    declared = labelled(columns=["labels"])
+    found = labelled()
     assert repr(found) == "MemoryBank(4 rows, columns=['labels'])"
     for bank in declared, found:
         bank.clear()
@@ -109,7 +110,9 @@ def test_bad_indices_change_nothing(indices, error, message):
 
 
 def test_a_sample_is_uniform_aligned_and_without_repeats():
-    bank, generator, before = labelled(), torch.Generator().manual_seed(1), torch.get_rng_state()
+    bank = labelled()
+    generator = torch.Generator().manual_seed(1)
+    before = torch.get_rng_state()
     pairs = Counter(tuple(labels(bank.sample(2, generator))) for _ in range(1200))
     assert set(pairs) == {(a, b) for a in range(4) for b in range(4) if a != b}
     assert all(abs(count - 100) < 35 for count in pairs.values())  # The deviation is 9.6.
@@ -144,7 +147,8 @@ def test_a_load_replaces_the_columns():
     ],
 )
 def test_a_part_of_a_bank_is_refused_even_if_not_strict(keys, message):
-    bank, state = labelled(), labelled().state_dict()
+    bank = labelled()
+    state = labelled().state_dict()
     with pytest.raises(RuntimeError, match=message):
         bank.load_state_dict({key: state[key].clone() for key in keys}, strict=False)
     assert labels(bank) == [0, 1, 2, 3]

@@ -12,7 +12,8 @@ from dynbuffer import MemoryBank
 class Scorer(nn.Module):
     def __init__(self, max_rows=None, policy="fifo"):
         super().__init__()
-        self.linear, self.bank = nn.Linear(3, 3), MemoryBank(max_rows, policy)
+        self.linear = nn.Linear(3, 3)
+        self.bank = MemoryBank(max_rows, policy)
 
     def forward(self, x):
         features = self.linear(x)
@@ -40,7 +41,8 @@ BATCH = ({0: torch.export.Dim("batch")},)
 def test_torch_export(settings, strict):
     model = fitted(*settings)
     program = torch.export.export(model, (X[:2],), dynamic_shapes=BATCH, strict=strict)
-    expected, size = model(X), len(model.bank)
+    expected = model(X)
+    size = len(model.bank)
     model.bank.append(torch.ones(20, 3), weights=torch.ones(20))  # The program stays as it was.
     file = io.BytesIO()
     torch.export.save(program, file)
@@ -77,7 +79,8 @@ def test_jit_tracing():
 
 
 def test_compiled_training_equals_eager_training():
-    eager, model = fitted(6).train(), fitted(6).train()
+    eager = fitted(6).train()
+    model = fitted(6).train()
     compiled = torch.compile(model, backend="aot_eager")
     for batch in torch.rand(6, 2, 3):
         eager(batch).sum().backward()
@@ -95,7 +98,8 @@ def test_compiled_training_equals_eager_training():
 def test_a_compiled_reader_needs_one_graph_and_one_more_if_the_bank_grows(settings, most):
     graphs = []
     torch.compiler.reset()
-    eager, model = fitted(*settings), fitted(*settings)
+    eager = fitted(*settings)
+    model = fitted(*settings)
     with torch._dynamo.config.patch(force_nn_module_property_static_shapes=False):
         compiled = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
         for batch in torch.rand(12, 3, 3):
@@ -108,7 +112,7 @@ def test_a_compiled_reader_needs_one_graph_and_one_more_if_the_bank_grows(settin
 def test_a_compiled_view_of_a_queue_shows_the_current_rows():
     torch.compiler.reset()
     view = torch.compile(lambda bank: bank.rows[1:], backend="aot_eager")
-    for bank in MemoryBank(8), MemoryBank(8):  # The second one meets a finished graph.
+    for bank in MemoryBank(8), MemoryBank(8):  # The second one finds the function compiled.
         bank.append(torch.arange(8))
         for step in range(8, 14):
             bank.append(torch.tensor([step]))

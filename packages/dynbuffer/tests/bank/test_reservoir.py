@@ -38,7 +38,8 @@ def test_the_global_generator_plays_no_part():
 @pytest.mark.parametrize("keys", [("rows", "_extra_state"), ("_extra_state", "rows")])
 def test_a_reservoir_resumes_from_a_checkpoint_in_two_files(keys):
     first, second = torch.arange(200).split(100)
-    saved, resumed = MemoryBank(4, "reservoir", seed=7), MemoryBank(4, "reservoir")
+    saved = MemoryBank(4, "reservoir", seed=7)
+    resumed = MemoryBank(4, "reservoir")
     saved.append(first)
     for key in keys:
         resumed.load_state_dict({key: saved.state_dict()[key]}, strict=False)
@@ -47,7 +48,8 @@ def test_a_reservoir_resumes_from_a_checkpoint_in_two_files(keys):
 
 
 def test_a_header_whose_rows_were_left_out_changes_nothing():
-    saved, fresh = MemoryBank(4, "reservoir", seed=7), MemoryBank(4, "reservoir")
+    saved = MemoryBank(4, "reservoir", seed=7)
+    fresh = MemoryBank(4, "reservoir")
     saved.append(torch.arange(100))
     fresh.load_state_dict({"_extra_state": saved.state_dict()["_extra_state"]}, strict=False)
     fresh.append(torch.arange(50))
@@ -70,7 +72,8 @@ def balanced(labels, batch_size, max_rows, seed=0):
 @given(st.lists(st.integers(-2, 3), min_size=1, max_size=40), st.integers(1, 9), st.integers(1, 12))
 def test_a_balanced_bank_is_as_even_as_the_stream_allows(labels, batch_size, max_rows):
     bank = balanced(torch.tensor(labels), batch_size, max_rows)
-    held, seen = Counter(bank["labels"].tolist()), Counter(labels)
+    held = Counter(bank["labels"].tolist())
+    seen = Counter(labels)
     assert len(bank.rows.unique()) == min(max_rows, len(labels))
     assert all(
         held[label] in (seen[label], max(held.values()), max(held.values()) - 1) for label in seen

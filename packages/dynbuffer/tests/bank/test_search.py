@@ -31,7 +31,8 @@ def bank_of(rows):
 
 
 def all_distances(queries, rows, metric="euclidean"):
-    queries, rows = queries.double(), rows.double()
+    queries = queries.double()
+    rows = rows.double()
     if metric == "cosine":
         queries, rows = (t / t.norm(dim=1, keepdim=True) for t in (queries, rows))
     distances = torch.stack([(rows - query).norm(dim=1) for query in queries])
@@ -54,7 +55,8 @@ def check(found, queries, rows, k, metric):
 def test_search_is_exact(metric, kind, size, width, k, seed):
     torch.manual_seed(seed)
     queries, rows = DATA[kind](size + 12, width).split([12, size])
-    queries, k = torch.cat([queries, rows[-4:]]), min(k, size)
+    queries = torch.cat([queries, rows[-4:]])
+    k = min(k, size)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "BLOCK_ELEMENTS", 2**13)  # So that there are several blocks.
         found = bank_of(rows).search(queries, k, metric)
@@ -63,7 +65,8 @@ def test_search_is_exact(metric, kind, size, width, k, seed):
 
 
 def test_search_is_exact_under_autocast_and_fast_matrix_products():
-    queries, rows = torch.randn(20, 64), torch.randn(900, 64)
+    queries = torch.randn(20, 64)
+    rows = torch.randn(900, 64)
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast("cpu"):
@@ -108,7 +111,8 @@ def test_a_row_of_zeros_is_at_right_angles_to_all_others():
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("kind", ["normal", "far clusters"])
 def test_gradients_flow_to_the_queries(metric, kind):
-    rows, queries = DATA[kind](200, 4), DATA[kind](5, 4).requires_grad_()
+    rows = DATA[kind](200, 4)
+    queries = DATA[kind](5, 4).requires_grad_()
     truth = all_distances(queries, rows, metric).topk(2, largest=False).values
     found = bank_of(rows).search(queries, 2, metric)[0]
     assert_close(*(torch.autograd.grad(each.sum(), queries) for each in (found, truth)))
@@ -145,7 +149,8 @@ def test_one_row_that_is_not_finite_is_noticed(value):
 class Scorer(nn.Module):
     def __init__(self, rows, metric):
         super().__init__()
-        self.bank, self.metric = bank_of(rows), metric
+        self.bank = bank_of(rows)
+        self.metric = metric
 
     def forward(self, x):
         return self.bank.search(x, 2, self.metric)
@@ -154,9 +159,11 @@ class Scorer(nn.Module):
 @pytest.mark.parametrize("metric", METRICS)
 def test_search_exports_to_onnx(tmp_path, monkeypatch, metric):
     monkeypatch.setattr(search, "_TRACED_ROWS", 512)
-    rows, queries = DATA["far clusters"](700, 6), DATA["far clusters"](9, 6)
+    rows = DATA["far clusters"](700, 6)
+    queries = DATA["far clusters"](9, 6)
     queries[0] = rows[650]
-    shapes, path = ({0: torch.export.Dim("batch")},), tmp_path / "model.onnx"
+    shapes = ({0: torch.export.Dim("batch")},)
+    path = tmp_path / "model.onnx"
     model = Scorer(rows, metric).eval()
     torch.onnx.export(
         model, (queries[:3],), path, dynamic_shapes=shapes, dynamo=True, verbose=False
@@ -168,7 +175,8 @@ def test_search_exports_to_onnx(tmp_path, monkeypatch, metric):
 
 
 def test_search_runs_in_a_compiled_or_strictly_exported_model():
-    model, queries = Scorer(torch.randn(50, 3), "euclidean"), torch.randn(4, 3)
+    model = Scorer(torch.randn(50, 3), "euclidean")
+    queries = torch.randn(4, 3)
     assert_close(
         torch.export.export(model, (queries,), strict=True).module()(queries), model(queries)
     )
@@ -181,7 +189,8 @@ def test_search_runs_in_a_compiled_or_strictly_exported_model():
 @given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 60), st.integers(0, 99))
 def test_each_pick_of_a_coreset_is_the_farthest_row(kind, size, width, count, seed):
     torch.manual_seed(seed)
-    rows, count = DATA[kind](size, width), min(count, size)
+    rows = DATA[kind](size, width)
+    count = min(count, size)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(coreset, "_CANDIDATES", 8)  # So that there are many rounds.
         picks = bank_of(rows).coreset(count).tolist()

@@ -23,8 +23,13 @@ class BankAndList(RuleBasedStateMachine):
         width=st.integers(1, 2),
     )
     def start(self, max_rows, policy, seed, width):
-        self.bank, self.seed, self.width = MemoryBank(max_rows, policy, seed=seed), seed, width
-        self.list, self.seen, self.next, self.held = [], 0, 0, []
+        self.bank = MemoryBank(max_rows, policy, seed=seed)
+        self.seed = seed
+        self.width = width
+        self.list = []
+        self.seen = 0
+        self.next = 0
+        self.held = []
 
     def add(self, values):
         limit = self.bank.max_rows
@@ -90,7 +95,8 @@ class BankAndList(RuleBasedStateMachine):
     @rule()
     def clear(self):
         self.bank.clear()
-        self.list, self.seen = [], 0
+        self.list = []
+        self.seen = 0
 
     @rule(assign=st.booleans())
     def resume(self, assign):
@@ -110,7 +116,8 @@ class BankAndList(RuleBasedStateMachine):
         clone=st.sampled_from([copy.copy, copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])
     )
     def go_on_with_a_copy(self, clone):
-        original, self.bank = self.bank, clone(self.bank)
+        original = self.bank
+        self.bank = clone(self.bank)
         original.append(torch.full((40, self.width), -1), ids=torch.ones(40).double())
 
     @invariant()

@@ -27,7 +27,8 @@ class Operations(TorchDispatchMode):
 
 @pytest.mark.parametrize("max_rows", [None, 100])
 def test_reading_after_every_append_copies_each_row_a_few_times(max_rows):
-    bank, row = MemoryBank(max_rows), torch.ones(1, 4)
+    bank = MemoryBank(max_rows)
+    row = torch.ones(1, 4)
     with Operations() as operations:
         for _ in range(500):
             bank.append(row)

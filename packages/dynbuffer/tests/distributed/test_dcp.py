@@ -21,7 +21,9 @@ from dynbuffer import DynamicBufferModule, MemoryBank, gathered, make_dynamic, s
 class Model(DynamicBufferModule):
     def __init__(self, local=False):
         super().__init__()
-        self.linear, self.bank, self.unused = nn.Linear(1, 2), MemoryBank(local=local), MemoryBank()
+        self.linear = nn.Linear(1, 2)
+        self.bank = MemoryBank(local=local)
+        self.unused = MemoryBank()
         self.register_buffer("mean", None)
 
     def forward(self, x):
@@ -48,7 +50,8 @@ def load(model, folder):
 
 @pytest.mark.parametrize("mean", [None, torch.ones(3)])
 def test_buffers_are_sized_from_the_metadata(tmp_path, mean):
-    saved, model = fit(Model(), 16777217, 2), Model()
+    saved = fit(Model(), 16777217, 2)
+    model = Model()
     saved.mean = mean
     dcp.save(get_model_state_dict(saved), checkpoint_id=tmp_path)
     state = sized_state_dict(model, dcp.FileSystemReader(tmp_path))
@@ -93,7 +96,8 @@ def test_a_listed_buffer_that_is_not_registered_is_never_left_out(tmp_path):
 
 
 def test_sizing_never_skips_a_buffer_that_was_registered_during_use(tmp_path):
-    saved, model = nn.ModuleDict({"head": Model()}), nn.ModuleDict({"head": Model()})
+    saved = nn.ModuleDict({"head": Model()})
+    model = nn.ModuleDict({"head": Model()})
     saved.head.register_buffer("late", torch.ones(2))
     dcp.save({"model": saved.state_dict()}, checkpoint_id=tmp_path)
     with pytest.raises(RuntimeError, match=r'Unexpected key.*"head\.late"'):
@@ -116,7 +120,8 @@ def test_a_wrapped_model_is_named(tmp_path):
 
 
 def test_parameters_are_sized_too(tmp_path):
-    saved, model = nn.Embedding(5, 2), make_dynamic(nn.Embedding(1, 2), parameters=["weight"])
+    saved = nn.Embedding(5, 2)
+    model = make_dynamic(nn.Embedding(1, 2), parameters=["weight"])
     dcp.save({"model": saved.state_dict()}, checkpoint_id=tmp_path)
     assert_close(load(model, tmp_path).weight, saved.weight)
 
@@ -147,7 +152,8 @@ def save_sharded(rank, folder):
     # Rank 0 alone has the file, as under Accelerate.
     for offload in False, True:
         whole = StateDictOptions(True, cpu_offload=offload, broadcast_from_rank0=True)
-        state, resumed = fit(Model(), *own).state_dict(), fsdp2(Model())
+        state = fit(Model(), *own).state_dict()
+        resumed = fsdp2(Model())
         set_model_state_dict(resumed, {} if rank else state, options=whole)
         assert ids(resumed) == [1, 2, 3, 4]
 

@@ -27,7 +27,8 @@ def build(*settings, local=True):
 
 
 def save_and_resume(rank, folder):
-    model, resumed = build(4, "reservoir"), build(4, "reservoir")
+    model = build(4, "reservoir")
+    resumed = build(4, "reservoir")
     ddp = DistributedDataParallel(model)
     for ids in torch.arange(10 * rank, 10 * rank + 3 + 4 * rank).tensor_split(2):
         model.bank.append(ids.float(), ids=ids)
@@ -58,7 +59,8 @@ def save_and_resume(rank, folder):
 
 
 def share_out(rank, folder):
-    state, model = torch.load(folder / "0.pt"), build()
+    state = torch.load(folder / "0.pt")
+    model = build()
     model.load_state_dict(state)
     assert len(model.bank) in (7 // dist.get_world_size(), 7 // dist.get_world_size() + 1)
     with gathered(model):
@@ -69,7 +71,8 @@ def test_local_banks_are_saved_together_and_shared_out_again(on_ranks, tmp_path)
     on_ranks(2, save_and_resume)
     for world in 1, 3:
         on_ranks(world, share_out)
-    state, whole = torch.load(tmp_path / "1.pt"), build(7, local=False)
+    state = torch.load(tmp_path / "1.pt")
+    whole = build(7, local=False)
     assert_close(state, torch.load(tmp_path / "0.pt"))
     whole.load_state_dict(state)
     assert whole.bank.rows[:3].tolist() == [0, 1, 2]

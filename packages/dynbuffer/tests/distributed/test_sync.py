@@ -36,8 +36,10 @@ def batch_of(rank, step):
 
 def train_under_ddp(rank, folder):
     for settings in (), (5, "fifo"), (5, "reservoir"), (5, "balanced"):
-        model, alone = nn.Linear(1, 1), MemoryBank(*settings, local=True)
-        model.bank, model.norm = MemoryBank(*settings), nn.BatchNorm1d(1, affine=False)
+        model = nn.Linear(1, 1)
+        alone = MemoryBank(*settings, local=True)
+        model.bank = MemoryBank(*settings)
+        model.norm = nn.BatchNorm1d(1, affine=False)
         model.norm.running_mean.fill_(7 + rank)
         append(model.bank, *batch_of(rank, 0))
         ddp = DistributedDataParallel(model)
@@ -68,7 +70,8 @@ def test_every_rank_holds_what_one_process_would(on_ranks, world):
 
 def append_odd_batches(rank, folder):
     for dtype in torch.bool, torch.int16, torch.bfloat16, torch.complex64:
-        bank, rows = MemoryBank(), torch.arange(6).view(2, 3).to(dtype).T
+        bank = MemoryBank()
+        rows = torch.arange(6).view(2, 3).to(dtype).T
         with torch.inference_mode():
             bank.append(rows if rank else torch.empty(0))
         bank.append(rows[:0])
@@ -167,7 +170,8 @@ def test_a_lone_append_fails_at_the_timeout_and_names_the_missing_rank(on_ranks)
 
 
 def come_late(rank, folder):
-    bank, store = MemoryBank(), dist.FileStore(str(folder / "signal"))
+    bank = MemoryBank()
+    store = dist.FileStore(str(folder / "signal"))
 
     class Signal(logging.Handler):
         def emit(self, record):
@@ -201,7 +205,8 @@ class Plain(DynamicBufferModule):
 
 
 def differ_in_a_plain_buffer(rank, folder):
-    model, x = make_dynamic(Plain()), torch.arange(2.0)[:, None] + rank
+    model = make_dynamic(Plain())
+    x = torch.arange(2.0)[:, None] + rank
     ddp = DistributedDataParallel(model)
     for model.seen in None, torch.ones(2), torch.ones(3):
         ddp(x).backward()  # Batch norm's statistics differ, as usual.

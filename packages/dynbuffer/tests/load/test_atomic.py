@@ -15,7 +15,8 @@ class Model(DynamicBufferModule):
         self.register_buffer("stats", torch.rand(rows))
         self.register_buffer("twin", self.stats)
         self.register_buffer("later", torch.rand(2) if rows > 2 else None)
-        self.linear, self.norm = nn.Linear(2, 2), nn.BatchNorm1d(2)
+        self.linear = nn.Linear(2, 2)
+        self.norm = nn.BatchNorm1d(2)
         self.bank = MemoryBank(8, "reservoir", seed=rows)
         self.bank.append(self.norm(torch.rand(rows, 2)))
         self.notes = {"rows": rows}
@@ -35,7 +36,8 @@ def frozen(model):
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_failure_lists_every_key_and_changes_nothing(assign, swap_mode):
     model = Model(2)
-    before, tensors = frozen(model), [*model.parameters(), *model.buffers()]
+    before = frozen(model)
+    tensors = [*model.parameters(), *model.buffers()]
     addresses = [tensor.data_ptr() for tensor in tensors]
     state = Model(5).state_dict()
     state.update({"linear.bias": torch.ones(3), "later": "text", "surplus": torch.ones(1)})
@@ -58,7 +60,8 @@ def test_a_failure_lists_every_key_and_changes_nothing(assign, swap_mode):
 
 
 def test_a_success_is_an_ordinary_load():
-    model, source = Model(2), Model(5)
+    model = Model(2)
+    source = Model(5)
     weight = model.linear.weight
     result = load_state_dict(model, source.state_dict() | {"surplus": 1}, strict=False)
     assert (result.missing_keys, result.unexpected_keys) == ([], ["surplus"])

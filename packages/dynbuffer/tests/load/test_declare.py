@@ -140,7 +140,8 @@ def test_a_copy_of_a_module_made_dynamic_loads_into_itself(clone):
 
 
 def test_a_lazy_module_made_dynamic_loads_before_and_after_use():
-    module, used = make_dynamic(nn.LazyBatchNorm1d()), nn.BatchNorm1d(3)
+    module = make_dynamic(nn.LazyBatchNorm1d())
+    used = nn.BatchNorm1d(3)
     used(torch.rand(4, 3))
     module.load_state_dict(nn.LazyBatchNorm1d().state_dict())
     module.load_state_dict(used.state_dict())

@@ -39,8 +39,10 @@ def step(model, optimizer):
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
 @pytest.mark.parametrize("used", [False, True])
 def test_a_resumed_run_equals_an_uninterrupted_one(build, kind, used):
-    whole, resumed = build(5), build()
-    first, second = kind(whole.parameters(), lr=0.1), kind(resumed.parameters(), lr=0.1)
+    whole = build(5)
+    resumed = build()
+    first = kind(whole.parameters(), lr=0.1)
+    second = kind(resumed.parameters(), lr=0.1)
     step(whole, first)
     losses = [step(resumed, second)] if used else []  # A training loop keeps its last loss.
     resumed.load_state_dict(whole.state_dict())

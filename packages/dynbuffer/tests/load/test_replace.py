@@ -55,7 +55,8 @@ KINDS = {
 def test_every_kind_of_buffer_loads(dynamic, kind, swap_mode):
     for load in nn.Module.load_state_dict, dynbuffer.load_state_dict:
         for strict, assign in (True, True), (True, False), (False, True), (False, False):
-            module, saved = dynamic(bank=KINDS[kind]()), torch.rand(2, 3)
+            module = dynamic(bank=KINDS[kind]())
+            saved = torch.rand(2, 3)
             result = load(module, {"bank": saved}, strict=strict, assign=assign)
             assert result == ([], [])
             assert type(module.bank) is torch.Tensor
@@ -67,7 +68,8 @@ def test_every_kind_of_buffer_loads(dynamic, kind, swap_mode):
 @pytest.mark.parametrize("kind", [k for k in KINDS if k not in ("none", "lazy", "meta")])
 @pytest.mark.parametrize("assign", [False, True])
 def test_every_kind_of_saved_tensor_loads(kind, assign):
-    module, saved = holder(bank=torch.ones(1)), KINDS[kind]()
+    module = holder(bank=torch.ones(1))
+    saved = KINDS[kind]()
     module.load_state_dict({"bank": saved}, assign=assign)
     assert_close(module.bank, saved)
     if not assign:
@@ -222,7 +224,8 @@ def test_only_a_buffer_that_pytorch_could_load_keeps_its_lower_precision(dynamic
 
 
 def test_a_fitted_module_returns_to_none_only_if_the_checkpoint_says_so(dynamic):
-    module, file = dynamic(target=None), io.BytesIO()
+    module = dynamic(target=None)
+    file = io.BytesIO()
     torch.save(nn.Sequential(module).state_dict(), file)
     early = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     module.target = torch.ones(2)

@@ -46,7 +46,8 @@ def test_a_tie_within_one_module_stays():
 
 
 def test_a_load_makes_no_new_ties():
-    saved, placeholder = torch.ones(2), torch.empty(0)
+    saved = torch.ones(2)
+    placeholder = torch.empty(0)
     apart = nn.ModuleList([sharing(torch.empty(0), 1)[0] for _ in range(2)])
     apart.load_state_dict({"0.bank": saved, "1.bank": saved})
     assert apart[0].bank.data_ptr() != apart[1].bank.data_ptr()
@@ -113,7 +114,8 @@ def test_a_tie_with_a_fixed_buffer_holds(dynamic, present):
 @pytest.mark.parametrize("dynamic", [0, 1])
 def test_a_fixed_buffer_keeps_its_own_value_and_is_never_left_stale(dynamic):
     model = tied_to_fixed(torch.zeros(2), dynamic)
-    own, other = f"{dynamic}.bank", f"{1 - dynamic}.bank"
+    own = f"{dynamic}.bank"
+    other = f"{1 - dynamic}.bank"
     with pytest.raises(RuntimeError, match=rf"tied to \['{other}'\]. Make those dynamic"):
         model.load_state_dict({own: torch.ones(3)}, strict=False)
     model.load_state_dict({own: torch.ones(3), other: torch.full((2,), 2.0)})
