@@ -33,9 +33,9 @@ def update_average(average: AveragedModel, model: nn.Module) -> None:
 def fixed_shapes(
     model: nn.Module, average: nn.Module
 ) -> Iterator[list[tuple[nn.Module, nn.Module]]]:
-    """Let code that pairs up the two models' tensors by position see only equal shapes.
+    """Hide both models' dynamic buffers, for code that pairs up their tensors by position.
 
-    This gives the pairs of dynamic modules. Their names may differ, if one model is wrapped in DDP.
+    It yields their dynamic modules in pairs, by position, since a DDP wrapper changes the names.
     """
     # Batch norm's statistics are dynamic only by the default of `make_dynamic`, and are averaged.
     sources = [module for module in dynamic_modules(model) if not _compat.is_norm(module)]

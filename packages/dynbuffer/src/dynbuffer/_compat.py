@@ -21,10 +21,10 @@ EXTRA_STATE = "_extra_state"
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"  # A model lists its own buffers here.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 ignoring_subclasses: Any = torch._C.DisableTorchFunctionSubclass
-# In this block `torch.func` wraps no tensor, so that they can outlive a transform.
+# A context in which `torch.func` wraps no tensors, so that they can outlive a transform.
 outside_transforms: Any = torch._C._DisableFuncTorch
 tree_leaves = torch.utils._pytree.tree_leaves
-# A module's own tables. Unlike `named_buffers` and its kin, they have the entries that are None.
+# A module's own tables. Unlike `named_buffers()`, they include the entries that are None.
 buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
 ddp_is_joining: Callable[[DistributedDataParallel], bool] = attrgetter("_join_config.enable")
@@ -88,7 +88,7 @@ def run_while_tracing(method: T) -> T:
 
 
 def untraced(function: Callable[[], T]) -> T:
-    """Call a function on real tensors in the middle of a trace. Tracers act on their own thread."""
+    """Call a function on real tensors during a trace, on a thread that the tracer cannot see."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
 
@@ -181,7 +181,7 @@ def running_node_number() -> int:
     return torch._C._current_autograd_node()._sequence_nr()
 
 
-# The functions below call no hook and pass no flag, so only the call stack shows them at work.
+# The library functions named below call no hook, so only the call stack shows that they run.
 
 
 def _arguments(packages: tuple[str, ...], *functions: str) -> dict[str, Any]:

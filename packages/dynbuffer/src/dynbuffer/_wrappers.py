@@ -65,7 +65,7 @@ def _guard_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
 
 
 def check_before_forward(ddp: DistributedDataParallel, inputs: object) -> None:
-    """Pickles of a DDP wrapper name this function."""
+    """Compare the ranks before DDP broadcasts. Pickles of a DDP wrapper name both hooks."""
     will_copy = _compat.ddp_will_copy_buffers(ddp)
     vars(ddp)["_all_ranks_are_here"] = will_copy and not _compat.ddp_is_joining(ddp)
     if ddp._all_ranks_are_here:
@@ -120,7 +120,7 @@ def _is_plain(module: nn.Module, name: str) -> bool:
 
 
 def _summaries(model: nn.Module) -> dict[str, str]:
-    """A text for each plain dynamic buffer."""
+    """The dtype, shape and checksum of each dynamic buffer that is not in a bank."""
     summaries = {}
     for key, (module, name) in dynamic_slots(model).items():
         if _is_plain(module, name) and key not in getattr(model, _compat.DDP_IGNORED, ()):

@@ -37,7 +37,7 @@ EMAWeightAveraging: Any = getattr(callbacks, "EMAWeightAveraging", _needs_newer_
 
 
 class DynamicShapes(pl.Callback):
-    """Takes part in the steps of Lightning that assume fixed shapes, and that have no hook."""
+    """Wraps the steps of Lightning that assume fixed shapes and offer no hook."""
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         # The model may create its banks later, in `configure_model`.

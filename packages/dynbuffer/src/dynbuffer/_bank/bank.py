@@ -168,7 +168,7 @@ class MemoryBank(BankModule):
             count = checks.row_count("n", n, state.size, least=0)
             device = "cpu" if generator is None else generator.device
             seed = int(torch.randint(2**62, (), generator=generator, device=device))
-            chosen = random.Random(seed).sample(range(state.size), count)  # randperm visits all.
+            chosen = random.Random(seed).sample(range(state.size), count)  # Unlike randperm, O(n).
             indices = torch.tensor(chosen, dtype=torch.int64, device="cpu")
             columns = selected(state.store.window(), indices)
         drawn = MemoryBank(local=True)
@@ -233,7 +233,7 @@ class MemoryBank(BankModule):
         return f"{self._state.size} rows{f', columns={names}' if names else ''}{bound}"
 
     def _together(self, call: str, collective: Callable[[Channel, State, T], T], value: T) -> T:
-        """The value, once the collective has made it the same on all ranks."""
+        """Run a function of `sync` on all ranks. A bank that is not shared just gets `value`."""
         channel = None if self._local else channel_of(self.group)
         if channel is None or _compat.hf_load_arguments():  # One rank may load a model alone.
             return value
@@ -245,7 +245,7 @@ class MemoryBank(BankModule):
         batch = checks.as_batch(rows, columns)
         with self._lock:
             state = self._changeable(readable=False)
-            if state.views is not None and state.has_edits():  # Only a reader can have edited.
+            if state.views is not None and state.has_edits():  # An edit needs a read first.
                 state = State.of(state.views, state.seen, state.seed, is_edited=True)
                 vars(self)["_state"] = state  # The ranks will now compare all their rows.
             is_gathered = self._replicated or rows.is_meta

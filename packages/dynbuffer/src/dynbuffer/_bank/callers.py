@@ -37,14 +37,14 @@ def check_writer(bank: nn.Module) -> None:
 
 
 def check_loader(own: Tensor) -> None:
-    """Name the remedy where Accelerate would only report another shape."""
+    """Name the remedy when Accelerate is about to assign a tensor of another shape."""
     value = _compat.value_being_assigned()
     if value is not None and value.shape != own.shape:
         raise UnsupportedError(NEEDS_ROOM)
 
 
 class Change:
-    """When a bank last changed, and what became of the state dicts that it gave out since.
+    """When a bank last changed, and whether a state dict taken since then has been edited.
 
     The time is a position among the autograd nodes that a thread creates. Activation checkpointing
     repeats a forward pass. If that pass came before the change, it would now read other rows.
@@ -65,7 +65,7 @@ class Change:
 
     def check_state_dicts(self) -> None:
         is_edited = self._counter is not None and _compat.edit_count(self._counter)
-        if is_edited and not _compat.dcp_set_arguments():  # That reads the bank before it loads.
+        if is_edited and not _compat.dcp_set_arguments():  # That reads a bank, then loads it.
             raise UnsupportedError(
                 "Other code has written into this bank's state dict, which may have blended its "
                 "rows or replaced only some. After filling a state dict, pass it to "
@@ -88,7 +88,7 @@ class Change:
 
 
 class Marker(Watched):
-    """The empty tensor that stands for a bank in `model.buffers()`, as do results computed from it.
+    """An empty tensor that stands for a bank in `model.buffers()`. Its results are markers too.
 
     A loop that copies or blends one model's buffers into another's cannot reach the rows. So an
     operation on the markers of two banks raises, unless their rows are the same already. A check
@@ -129,7 +129,7 @@ class Marker(Watched):
 
 
 def check_same_rows(bank: Any, other: Any) -> None:
-    """Refuse to let `bank` pass for `other`, which is None if its rows are gone."""
+    """Raise unless both banks have the same rows. `other` is None if its rows are gone."""
     if bank is None or other is bank:
         return
     if other is None or not are_identical(bank._current().columns, other._current().columns):

@@ -44,7 +44,7 @@ def channel_of(group: Group) -> "Channel | None":
 
 
 class Channel:
-    """It connects at its first use. `new_group` would need every process to take part."""
+    """Connects a group's ranks at first use. `new_group` would need all other processes too."""
 
     def __init__(self, group: Any) -> None:
         self.rank = dist.get_rank(group)

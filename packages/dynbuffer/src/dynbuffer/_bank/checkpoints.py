@@ -1,4 +1,4 @@
-"""Make one whole bank of a checkpoint's entries, and one checkpoint of all ranks' local banks."""
+"""Read a bank's entries from a checkpoint, and gather or share out the rows of local banks."""
 
 from collections.abc import Collection, Sequence
 from typing import Any

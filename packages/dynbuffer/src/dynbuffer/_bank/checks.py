@@ -1,4 +1,4 @@
-"""What a bank refuses, and how it says so."""
+"""Checks of the arguments that a bank's methods take."""
 
 import operator
 from collections.abc import Collection

@@ -1,6 +1,6 @@
 """Exact greedy k-center: again and again, pick the row that is farthest from all earlier picks.
 
-A row's distance to the picks only falls. So the picks among the farthest few thousand rows are
+A row's distance to the picks only falls. So the picks among the farthest thousand rows are
 those of the plain algorithm, for as long as they are farther than every other row was. The other
 rows need only an upper bound, which one matrix product renews for many picks at once.
 """
@@ -16,7 +16,7 @@ _SECONDS_UNTIL_PROGRESS_BAR = 3
 
 
 def greedy_k_center(rows: Tensor, count: int) -> Tensor:
-    """The indices of `count` rows of a matrix, in the order in which they are picked from row 0."""
+    """The indices of `count` rows of a matrix, in the order of picking. Row 0 comes first."""
     dtype = search.working_dtype(rows)
     bounds = torch.full((len(rows),), torch.inf, dtype=dtype, device=rows.device)
     picks: list[int] = []
@@ -53,7 +53,7 @@ def _lower_bounds(bounds: Tensor, rows: Tensor, picked: Tensor) -> None:
 
 
 def _next_picks(bounds: Tensor, rows: Tensor, picks: list[int], most: int) -> list[int]:
-    """As many further picks as the farthest rows can prove. Their bounds become exact."""
+    """Pick among the farthest rows while they beat all others, and make their bounds exact."""
     left = len(rows) - len(picks)
     highest, indices = bounds.topk(min(_CANDIDATES + 1, left))
     rest = float(highest[-1]) if left > _CANDIDATES else 0.0

@@ -1,10 +1,10 @@
-"""The half of a bank that PyTorch sees: how it moves, copies, saves and loads.
+"""How a bank moves between devices, and how it is copied, saved and loaded.
 
 A bank's entries are registered as buffers that are None, and its tensors live in its `State`. So
 they can be found by name, but `model.buffers()` does not list them. Code that goes through that
-list assumes fixed shapes, and would broadcast, average or round the rows. It finds a `Marker`.
+list assumes fixed shapes, and would broadcast, average or round the rows. It gets a `Marker`.
 
-A tensor in an entry's slot was put there by other code, such as `functional_call` or a loader.
+An entry's *slot* is its place in `_buffers`. Only `functional_call` and loaders put tensors there.
 """
 
 import copy
@@ -48,10 +48,10 @@ class BankModule(DynamicBufferModule):
     _local = False
     _is_compiled = False
     _awaits_loader = False  # Whether `make_room` has filled the slots for a loader to replace.
-    _lone_header: Header | None = None  # A checkpoint in several files has its rows in another.
+    _lone_header: Header | None = None  # A loaded header whose rows are in a later file.
 
     def _replace(self, state: State, is_same_form: bool = False) -> None:
-        """Give the bank other content. The same form means the same columns on the same device."""
+        """Install a new state. `is_same_form` says that the columns and the device stay."""
         if self._is_compiled:
             state = state.readable(self._max_rows)
         changes: dict[str, Any] = {"_state": state, "_change": Change(), "_lone_header": None}
@@ -70,7 +70,7 @@ class BankModule(DynamicBufferModule):
             check_same_rows(self, marker.bank())
 
     def _current(self, readable: bool = True) -> State:
-        """The state, with whatever was done to its tensors from outside."""
+        """The state, brought up to date with edits and moves of the tensors that readers hold."""
         with self._lock:
             if self._awaits_loader:
                 self._finish_loading()
@@ -101,7 +101,7 @@ class BankModule(DynamicBufferModule):
         """The rows and columns that a reader gets, all from one state."""
         if torch.compiler.is_compiling() or _compat.is_tracing():
             if self._prepare_for_tracer():
-                assert self._is_compiled  # A guard, so that no other bank enters unprepared.
+                assert self._is_compiled  # Makes Dynamo recompile for a bank that is unprepared.
             columns = self._state.columns
         else:
             self._change.check_reader()
@@ -117,7 +117,7 @@ class BankModule(DynamicBufferModule):
 
     @_compat.run_while_tracing
     def _prepare_for_tracer(self) -> bool:
-        """Put each column alone in its memory, and say whether to keep it so from now on.
+        """Give each column a storage of its own. Return whether compiled code reads this bank.
 
         An exporter saves a view's whole storage, and compiled code cannot join rows.
         """
@@ -159,13 +159,13 @@ class BankModule(DynamicBufferModule):
         for name, slot in list(self._buffers.items()):
             if slot is None and is_entry(name):
                 yield start + name, self.__getattr__(name)
-        # A broadcast passes on only the keys that a model lists, and a new bank has no columns.
+        # `set_model_state_dict` broadcasts only listed keys, and a new bank has no columns.
         awaited = [] if torch.compiler.is_compiling() else checkpoints.broadcast_names(self)
         yield from ((start + name, Unset) for name in awaited if name not in self._buffers)
         yield from super().named_buffers(prefix, recurse, remove_duplicate)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        """Follow `to` and its kin, but never to a dtype that would round what is stored."""
+        """Follow `to`, `half` and the like, but never to a dtype that would round the rows."""
 
         def convert(column: Tensor) -> Tensor:
             wanted = fn(column.new_empty(0))

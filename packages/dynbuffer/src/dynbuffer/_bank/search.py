@@ -68,7 +68,7 @@ def check_finite(distances: Tensor, what: str) -> None:
 def _search_some(
     queries: Tensor, rows: Tensor, k: int, metric: str, attempt: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """The second attempt ranks in float64. The third takes differences, and needs no proof."""
+    """Search for some queries. Attempt 1 ranks in float64, and attempt 2 by exact differences."""
     check_finite(torch.linalg.vector_norm(queries, dim=1), "The queries")
     dtype = _widest_dtype(queries) if attempt else ranking_dtype(queries)
     step = max(BLOCK_ELEMENTS // max(*queries.shape, 1) // _GROUP, 1) * _GROUP
@@ -91,10 +91,10 @@ def _search_some(
 def _candidates(
     queries: Tensor, rows: Tensor, k: int, metric: str, step: int, by_product: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """For each query, a few more than `k` lowest bounds on a squared distance, and their rows."""
+    """Each query's `k` and a few more best rows: lower bounds on squared distances, and indices."""
     is_tracing = _compat.is_tracing()
     queries = _embedded(queries, metric)
-    # Rounding errors grow with the norms, so move the origin into the data unless it is there.
+    # Rounding errors grow with the norms, so centre data that lies far from the origin.
     sample = _embedded(rows[:: 1 + rows.shape[0] // 256].to(queries), metric)
     centre = sample.mean(0)
     is_offset = is_tracing or centre.square().sum() > sample.var(0, correction=0).sum()
@@ -122,16 +122,16 @@ def _candidates(
 
 
 def _keep_lowest(bounds: Tensor, indices: Tensor, scores: Tensor, start: int) -> None:
-    """Update each query's lowest scores with its column of those of the rows from `start` on.
+    """Merge a block's `scores` (rows by queries, from row `start`) into each query's lowest.
 
-    They lie in the groups of rows that have the lowest minima. This is faster than `topk`.
+    Only the groups of rows with the lowest minima are examined, which is faster than one `topk`.
     """
     height = scores.shape[0]
     count = bounds.shape[1]
     minima = scores.unflatten(0, (math.gcd(height, _GROUP), -1)).amin(0)
     groups = minima.shape[0]
     active = torch.arange(scores.shape[1], device=scores.device)
-    if not _compat.is_tracing():  # Most blocks have nothing for most queries.
+    if not _compat.is_tracing():  # Skip the queries for which this block has no better row.
         active = active[minima.amin(0) < bounds.amax(1)]
     chosen = minima.T[active].topk(min(count, groups), largest=False, sorted=False).indices
     found = (chosen[:, :, None] + torch.arange(0, height, groups, device=scores.device)).flatten(1)

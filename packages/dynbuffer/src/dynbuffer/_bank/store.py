@@ -18,7 +18,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Store(NamedTuple):
-    """An ordered run of `size` rows: some earlier `pieces`, then `start:stop` of the block.
+    """`size` rows in order: the earlier `pieces`, then the *window* `start:stop` of the block.
 
     Each change gives a new store, and leaves the old one's rows as they were.
     """
@@ -34,7 +34,7 @@ class Store(NamedTuple):
 
     @staticmethod
     def of(columns: Columns) -> "Store":
-        """Begin with tensors that may be the user's or a checkpoint's, and are never written."""
+        """A store over these tensors. It never writes to them, since they may be the user's."""
         block = {name: column.detach() for name, column in columns.items()}
         return Store(block, 0, length(block), length(block), [], is_shared=True)
 
@@ -52,14 +52,14 @@ class Store(NamedTuple):
         return views
 
     def extended(self, batch: Columns, limit: int | None) -> "Store":
-        """With rows added at the end. What does not fit starts a new block; nothing is moved."""
+        """With rows added at the end. Those that do not fit start a new block, so none move."""
         block, start, stop, size, pieces, is_shared, _ = self
         count = length(batch)
         room = length(block) - stop
         if count <= room:
             _write(block, stop, batch)
             return Store(block, start, stop + count, size + count, pieces, is_shared)
-        # Joining needs memory for the data and one block, so blocks stay a small part of it.
+        # Joining needs memory for all rows plus one block, so a block is a quarter of the rows.
         capacity = size // 4 if limit is None else min(size // 4, limit - size - room)
         following = _allocated(block, max(capacity, count - room))
         _write(block, stop, sliced(batch, 0, room))
@@ -121,7 +121,7 @@ class Store(NamedTuple):
 
 @dataclass(slots=True)  # If it were frozen, PyTorch 2.6 would recompile whenever a field changes.
 class State:
-    """A bank changes by replacing this one value, which no interrupt or thread can split."""
+    """All of a bank's content. A change replaces it whole, so no thread sees half a change."""
 
     store: Store
     seen: int  # The number of rows that were appended, including those that were dropped.
@@ -164,7 +164,7 @@ class State:
         return self if store is self.store else replace(self, store=store, was_read=True)
 
     def readable(self, max_rows: int | None) -> "State":
-        """With views for readers. If somebody has edited or moved those, they become the store."""
+        """With views for readers. If earlier views were edited or moved, a new store holds them."""
         if self.views is None:
             store = self.joined(max_rows).store._replace(is_shared=True)
             views = store.views()
@@ -185,7 +185,7 @@ class State:
 
 @torch.inference_mode(False)
 def checksums(columns: Columns) -> Columns:
-    """Rows of one number each, of which a policy keeps the same ones as of the real rows."""
+    """A checksum for each row, plus the columns that a policy needs to evict the same rows."""
     sums = [row_checksums(column) for name, column in columns.items() if name != PRIORITY]
     deciding = {name: columns[name] for name in (LABELS, PRIORITY) if name in columns}
     return {"rows": torch.stack(sums).sum(0), **deciding}

@@ -13,7 +13,7 @@ from dynbuffer._load.tensors import checksum
 
 
 def compare(channel: Channel, state: State, note: Any, is_compared: bool = False) -> list[Any]:
-    """Check that the ranks hold the same bank, and return every rank's note."""
+    """Check that the ranks hold the same bank. `note` travels along; all ranks' are returned."""
     counts = f"{state.size} rows ({state.seen} seen, seed {state.seed})"
     banks, are_compared, notes = zip(*channel.exchange([counts, is_compared, note]), strict=True)
     if len(set(banks)) == 1 and state.size and not all(are_compared):
@@ -50,7 +50,7 @@ def gathered_batch(channel: Channel, state: State, batch: Columns) -> Columns:
     rows = all_rows(channel, batch, layouts, state.device)
     ends = pairwise(accumulate((each["count"] for each in layouts), initial=0))
     batches = [sliced(rows, start, stop) for start, stop in ends if start < stop]
-    # Among many ranks, one equal pair may be chance.
+    # Two of many ranks may agree by chance, so raise only if every batch has a duplicate.
     if batches and all(any(a is not b and are_identical(a, b) for b in batches) for a in batches):
         raise InvalidValueError(
             "Several ranks appended the same batch, so the bank would hold its rows twice. Give "

@@ -49,11 +49,11 @@ class DynamicBufferMixin(nn.Module):
         """The dynamic buffers, with those that a checkpoint of the `saved` names would add."""
         if self.dynamic_buffers is not None:
             return as_names(self.dynamic_buffers)
-        # A module with no buffer at all can only be waiting for one.
+        # A module that has no buffer yet takes the checkpoint's unknown names for buffers.
         return _compat.persistent_names(self) or [name for name in saved if is_free(self, name)]
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
-        """PyTorch's list. To `set_model_state_dict`, also the dynamic buffers that are None."""
+        """PyTorch's list. `set_model_state_dict` also gets the dynamic buffers that are None."""
         return _named_buffers(self, super().named_buffers(*args, **kwargs), kwargs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -153,7 +153,7 @@ class Loader:
 def _named_buffers(
     module: nn.Module, listed: Iterator[tuple[str, Any]], options: dict[str, Any]
 ) -> Iterator[tuple[str, Any]]:
-    """Some functions of PyTorch show themselves to a module only by asking for its own buffers."""
+    """List the buffers, and react to FSDP and checkpoint functions, which call no other hook."""
     yield from listed
     if options.get("recurse", True) or torch.compiler.is_compiling():
         return
@@ -185,7 +185,7 @@ def load_buffers_and_parameters(load: Load, names: Collection[str]) -> None:
 
 
 def _fixed_twins(load: Load, name: str) -> dict[str, Any]:
-    """The values that the checkpoint has or implies for the fixed buffers tied to this one."""
+    """The saved values of the fixed buffers tied to this one. A missing one gets this one's."""
     call = _compat.load_arguments()  # PyTorch does not tell a module what else it is loading.
     old = _compat.buffers(load.module).get(name)
     if not call or load.assign or type(old) is not Tensor or old.numel() == 0:

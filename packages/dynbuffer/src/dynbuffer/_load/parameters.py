@@ -15,7 +15,7 @@ from dynbuffer._load.tensors import parameter_dtype
 
 # For each module, the name and the earlier shape of each parameter that was resized.
 _resized: WeakKeyDictionary[nn.Module, set[tuple[str, torch.Size]]] = WeakKeyDictionary()
-_layers: WeakSet[nn.Module] = WeakSet()  # Those whose dynamic weight a load has met.
+_layers: WeakSet[nn.Module] = WeakSet()  # The modules that have loaded a dynamic weight.
 _register_step_hook_once = cache(register_optimizer_step_pre_hook)
 
 
@@ -32,7 +32,7 @@ def resize_parameter(module: nn.Module, name: str, saved: Any, default: torch.dt
             _resized.setdefault(module, set()).add((name, old.shape))
             _register_step_hook_once(_check_optimizer)  # A parameter does not know its optimizers.
             _reallocate(module, old, saved.shape, parameter_dtype(old, saved.dtype, default))
-    # Code that grows a vocabulary reads these sizes. A file may have one name of a tied weight.
+    # Update the sizes of every layer that shares this weight, since a file may name only one.
     if name == "weight" and old is not None and not is_lazy(old) and old.ndim == 2:
         _layers.add(module)
         for layer in _layers:
@@ -44,7 +44,7 @@ def resize_parameter(module: nn.Module, name: str, saved: Any, default: torch.dt
 
 def _reallocate(module: nn.Module, old: Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
     in_a_graph = type(old) is nn.Parameter and _compat.is_in_a_graph(old)
-    is_in_ddp = in_a_graph and _compat.position()[1] > 1  # It would stop averaging the gradient.
+    is_in_ddp = in_a_graph and _compat.position()[1] > 1  # DDP would stop averaging it.
     if is_in_ddp or _compat.is_sharded(module) or type(old) is not nn.Parameter:
         raise InvalidValueError(
             f"its shape would change from {tuple(old.shape)} to {tuple(shape)}, but it is fixed. "

@@ -22,7 +22,7 @@ _open_blocks: dict[int, Mapping[nn.Module, Entries]] = {}  # The arguments of `s
 
 
 class Unset:
-    shape = NONE_SHAPE  # It stands for None without being a tensor on some device.
+    shape = NONE_SHAPE  # Stands for a None buffer where a tensor would imply a device.
 
 
 def stands_for_none(entry: Any) -> bool:

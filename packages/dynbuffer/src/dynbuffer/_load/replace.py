@@ -28,7 +28,7 @@ _ties: Any = WeakIdKeyDictionary()  # A `_Tie` for each tensor from before a loa
 class _Tie(NamedTuple):
     """The buffers that held one tensor. This outlives the load, so it refers to them weakly."""
 
-    load: object  # PyTorch loads one module at a time. Only its list of errors stays the same.
+    load: object  # The load's list of errors, which identifies one `load_state_dict` call.
     replaced: list[tuple[ref[nn.Module], str]]
     waiting: list[tuple[ref[nn.Module], str]]
 
@@ -117,7 +117,7 @@ class Load:
                 # PyTorch now loads this buffer in place, so that the tie holds.
                 if saved.shape != getattr(self.module, name).shape:
                     self.fail(name, f"it is tied to {[*fixed_twins]}. Make those dynamic too.")
-            elif not is_lazy(saved):  # An unused lazy module saves these.
+            elif not is_lazy(saved):  # A lazy module that never ran has no values to load.
                 self._put(name, self._converted(name, self.take_tensor(name)))
         except (ValueError, RuntimeError) as error:
             self.fail(name, error)

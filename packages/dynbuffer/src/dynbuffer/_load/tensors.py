@@ -1,4 +1,4 @@
-"""Small questions about tensors, and a tensor that notices more of its edits."""
+"""Comparisons, checksums and dtype rules, and a tensor that counts edits through `.data`."""
 
 from functools import cache
 from typing import Any
@@ -94,9 +94,9 @@ def holds_exactly(target: torch.dtype, source: torch.dtype) -> bool:
 
 
 def parameter_dtype(own: Tensor | None, saved: torch.dtype, default: torch.dtype) -> torch.dtype:
-    """The dtype that saved data gets in place of `own`: only precision is the module's choice.
+    """The dtype after a load: `own`'s if both are real or both complex floats, else the saved.
 
-    An empty placeholder of the `default` dtype has made no choice.
+    An empty placeholder of the `default` dtype always takes the saved dtype.
     """
     if own is None or (own.dtype == default and not is_lazy(own) and own.numel() == 0):
         return saved
