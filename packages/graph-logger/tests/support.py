@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from graph_logger import capture, record
+from graph_logger import capture, guard, record
 
 GLOBAL_HOOKS = (
     "_global_forward_pre_hooks",
@@ -133,3 +133,11 @@ def _optimizer_hooks():
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
     return _global_optimizer_pre_hooks | _global_optimizer_post_hooks
+
+
+def failure_of(extra):
+    """The first warning of a step that calls `extra` and makes a NaN."""
+    model = nn.Linear(4, 1)
+    step = guard(model, strict=True)(lambda x: (extra(), model(x.log()).sum().backward()))
+    step(-torch.ones(4))
+    return step.failure.warnings[0].message

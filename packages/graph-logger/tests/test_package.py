@@ -18,7 +18,7 @@ def python(code):
 def test_public_names():
     names = """Call Change Edge Finding Graph GraphFileError GraphLogger GraphLoggerError
     GraphLoggerWarning Holder Memory Module Moment Node Output Parameter Recording RecordingError
-    capture compare diff guard log_graph record"""
+    capture compare diff guard log_graph mark_stateless record"""
     assert graph_logger.__all__ == names.split()
     assert all(getattr(graph_logger, name).__doc__ for name in graph_logger.__all__)
     assert set(graph_logger.__all__) <= set(dir(graph_logger))

@@ -1,13 +1,20 @@
 """A run with a replay in it ends exactly as the same run does unwatched."""
 
+import contextvars
+import gc
+import hashlib
 import importlib
 import itertools
 import logging
+import multiprocessing
+import os
+import random
 import socket
 import sqlite3
 import subprocess
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import MutableMapping
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +30,7 @@ import torchmetrics
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from lightning_support import batches, trainer
-from support import Lambda
+from support import Lambda, failure_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
@@ -278,14 +285,6 @@ def test_the_watch_leaves_a_mapping_of_the_users_own_class_alone():
     same(x.grad, model.weight[0])
 
 
-def failure_of(extra):
-    """The first warning of a step that calls `extra` and makes a NaN."""
-    model = nn.Linear(4, 1)
-    step = guard(model, strict=True)(lambda x: (extra(), model(x.log()).sum().backward()))
-    step(-torch.ones(4))
-    return step.failure.warnings[0].message
-
-
 @pytest.mark.quick
 def test_nothing_is_printed_or_logged_twice(capsys, caplog):
     def report(errors=sys.stderr):
@@ -410,11 +409,12 @@ def test_a_table_of_pandas_is_read_again_but_not_written_again():
     assert table["count"].tolist() == [1]
 
 
+@pytest.mark.quick
 def test_an_index_of_faiss_is_not_added_to_again():
     faiss = pytest.importorskip("faiss", reason="faiss is not installed")
     index = faiss.IndexFlatL2(4)
     message = failure_of(lambda: index.add(torch.ones(3, 4).numpy()))
-    assert "IndexFlatL2, a class that keeps its state in compiled code" in message
+    assert "compiled code of faiss" in message
     assert index.ntotal == 3
 
 
@@ -426,7 +426,7 @@ def test_an_hdf5_file_is_not_written_again(tmp_path):
         def count():
             counts[0] += 1
 
-        assert "keeps its state in compiled code" in failure_of(count)
+        assert "compiled code of h5py" in failure_of(count)
         assert counts[0] == 1
 
 
@@ -434,7 +434,7 @@ def test_a_compiled_object_ends_a_replay_only_if_it_is_used():
     xxhash = pytest.importorskip("xxhash", reason="xxhash is not installed")
     digests = {"seen": xxhash.xxh64()}
     assert failure_of(lambda: len(digests)) == "NaN begins at log"
-    assert "keeps its state in compiled code" in failure_of(lambda: digests["seen"].update(b"a"))
+    assert "compiled code of xxhash" in failure_of(lambda: digests["seen"].update(b"a"))
     assert digests["seen"].digest() == xxhash.xxh64(b"a").digest()
 
 
@@ -456,3 +456,157 @@ def test_a_lazy_container_is_put_back_without_being_loaded(base):
 
     step(-torch.ones(4))
     assert (step.failure.warnings[0].message, len(table)) == ("NaN begins at log", 1)
+
+
+def after_a_replay_that_ends_early(before, after):
+    """Run a step whose update ruins the weights. Its replay ends between the two functions."""
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), torch.inf)
+
+    @guard(model, strict=True)
+    def step():
+        held = before(model)
+        model(torch.ones(4, dtype=torch.float32)).backward()
+        optimizer.step()
+        after(held)
+
+    step()
+    assert "begins in the update" in step.failure.warnings[0].message
+    return model
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("read", "write", "other"),
+    [
+        (torch.get_default_dtype, torch.set_default_dtype, torch.float64),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "medium"),
+        (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp, False),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled, True),
+        (lambda: os.environ["PATH"], lambda text: os.environ.update(PATH=text), ""),
+        (os.getcwd, os.chdir, ".."),
+        (gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable(), False),
+    ],
+    ids=["dtype", "precision", "attention", "anomaly", "environment", "folder", "collector"],
+)
+def test_a_setting_that_the_step_takes_back_after_its_update(read, write, other):
+    usual = read()
+    after_a_replay_that_ends_early(lambda _: write(other), lambda _: write(usual))
+    found = read()
+    write(usual)
+    assert found == usual
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_forward_hook,
+        lambda _, f: nn.modules.module.register_module_forward_hook(f),
+    ],
+    ids=["own", "global"],
+)
+def test_a_hook_that_the_step_removes_after_its_update(register):
+    calls = []
+    model = after_a_replay_that_ends_early(
+        lambda model: register(model, lambda *_: calls.append(1)), lambda handle: handle.remove()
+    )
+    model(torch.ones(4))
+    assert calls == [1]
+
+
+@pytest.mark.quick
+def test_capture_takes_back_a_hook_that_the_model_adds_once():
+    def forward(model, x):
+        if not hasattr(model, "is_hooked"):
+            model.is_hooked = True
+            model.layer.register_forward_hook(lambda _, __, output: output + 1)
+        return model.layer(x)
+
+    model = Lambda(forward, layer=nn.Identity())
+    capture(model, torch.zeros(()))
+    assert model(torch.zeros(())) == 1
+
+
+@pytest.mark.quick
+def test_state_in_the_objects_of_python_and_pytorch():
+    class Dice(random.Random):
+        pass
+
+    def run(decorate):
+        model, sobol, dice = nn.Linear(4, 1), torch.quasirandom.SobolEngine(2), Dice(0)
+        local, variable = threading.local(), contextvars.ContextVar("count", default=0)
+        sampler = torch.utils.data.RandomSampler(range(99), generator=torch.Generator())
+        bits, counts = np.random.PCG64(0), weakref.WeakKeyDictionary({model: 0})
+        local.count = 0
+
+        @decorate(model)
+        def step(x):
+            local.count += 1
+            counts[model] += 1
+            variable.set(variable.get() + 1)
+            model(x.log()).sum().backward()
+            return sobol.draw(), dice.random(), next(iter(sampler)), bits.random_raw() % 999
+
+        draws = [step(sign * torch.ones(4)) for sign in (1, -1, 1)]
+        return step, draws, local.count, counts[model], variable.get()
+
+    assert watched_and_plain(run).warnings[0].message == "NaN begins at log"
+
+
+@pytest.mark.quick
+def test_a_running_hash_and_shared_counters_are_not_changed_again():
+    digest, shared, slots = hashlib.sha256(), multiprocessing.Value("i"), threading.Semaphore(0)
+
+    def count():
+        shared.value += 1
+
+    for extra in (lambda: digest.update(b"a"), count, lambda: slots.release()):
+        assert "not replayed" in failure_of(extra)
+    assert (digest.digest(), shared.value) == (hashlib.sha256(b"a").digest(), 1)
+    assert [slots.acquire(blocking=False) for _ in range(2)] == [True, False]
+
+
+@pytest.mark.quick
+def test_a_step_that_holds_a_lock_during_its_update_does_not_wait_for_itself():
+    model, lock = nn.Linear(4, 1), threading.Lock()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @guard(model, strict=True)
+    def step(x):
+        assert lock.acquire(timeout=60)
+        model(x.log()).sum().backward()
+        optimizer.step()
+        lock.release()
+
+    step(-torch.ones(4))
+    assert "takes a lock that is already held" in step.failure.warnings[0].message
+    assert not lock.locked()
+
+
+def test_no_row_is_added_to_a_parquet_file_twice():
+    parquet = pytest.importorskip("pyarrow.parquet", reason="pyarrow is not installed")
+    rows = sys.modules["pyarrow"].table({"loss": [1.0]})
+    with parquet.ParquetWriter("losses.parquet", rows.schema) as writer:
+        message = failure_of(lambda: writer.write_table(rows))
+    assert parquet.read_table("losses.parquet").num_rows == 1
+    assert "the step writes" in message
+
+
+def test_state_in_the_loops_and_callbacks_of_lightning():
+    class Patient(Gan):
+        def training_step(self, batch, batch_idx):
+            self.trainer.fit_loop.min_epochs = (self.trainer.min_epochs or 0) - 1
+            self.trainer.early_stopping_callback.patience += 1
+            super().training_step(batch, batch_idx)
+
+    def run(*callbacks):
+        stopping = lightning.pytorch.callbacks.EarlyStopping("loss", strict=False, verbose=False)
+        stopping._run_early_stopping_check = lambda _: None
+        fit = trainer(stopping, *callbacks)
+        fit.fit(Patient((2, 0)), batches())
+        return fit.min_epochs, stopping.patience
+
+    callback = GraphLogger(strict=True)
+    assert run(callback) == run()
+    assert "backward pass of sqrt" in callback.failure.warnings[0].message

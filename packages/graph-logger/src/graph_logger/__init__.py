@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from graph_logger.comparison.divergence import compare
     from graph_logger.integrations.guard import guard
     from graph_logger.integrations.lightning import GraphLogger
+    from graph_logger.recorder.extensions import mark_stateless
     from graph_logger.recording import Recording, capture, record
     from graph_logger.trackers import log_graph
 
@@ -52,6 +53,7 @@ __all__ = [
     "diff",
     "guard",
     "log_graph",
+    "mark_stateless",
     "record",
 ]
 
@@ -63,6 +65,7 @@ _LAZY = {
     "compare": "comparison.divergence",
     "guard": "integrations.guard",
     "log_graph": "trackers",
+    "mark_stateless": "recorder.extensions",
     "record": "recording",
 }
 

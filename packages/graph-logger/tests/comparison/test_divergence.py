@@ -170,3 +170,12 @@ def test_another_setting_that_a_later_norm_hides():
     graph = compare(a, b, torch.randn(8, 64))
     assert blamed(graph) == [("0", "layer_norm")]
     assert graph.nodes[-1].difference < 1e-6
+
+
+@pytest.mark.quick
+def test_a_layer_that_both_models_skip_is_no_warning():
+    model = nn.Linear(4, 4)
+    model.spare = nn.Linear(4, 4)
+    graph = compare(model, copy.deepcopy(model), torch.randn(8, 4))
+    assert not graph.warnings
+    assert "spare.weight" in [finding.name for finding in graph.findings]

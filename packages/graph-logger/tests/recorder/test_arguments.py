@@ -129,3 +129,21 @@ def shifted(x, fill=-100):
 def test_a_default_in_a_signature_stays():
     graph = trace(lambda m, x: shifted(x * x.max().item()), torch.ones(2))
     assert only(graph, op="pad").arguments.endswith("value=-100")
+
+
+@pytest.mark.quick
+def test_a_key_is_shown_only_if_it_stands_in_the_code():
+    name = "nairolF"[::-1]
+
+    def forward(model, batch):
+        total = batch["pixel/values"] + batch[name] + batch[90210] + model.seen[name]
+        return {"total": total * batch["weights"][name], name: total}
+
+    batch = {key: torch.ones(1) for key in ("pixel/values", name, 90210)}
+    model = Lambda(forward, seen={name: torch.ones(1)})
+    graph = capture(model, batch=batch | {"weights": {name: 0.25 + len(name)}})
+    assert [node.name for node in graph.nodes if node.name] == [
+        *("batch['pixel/values']", "batch[#1]", "batch[#2]"),
+        *("seen[#0]", "output.total", "output[#1]"),
+    ]
+    assert name not in graph.save("graph.json").read_text()

@@ -41,13 +41,37 @@ def test_the_clock_runs_only_during_the_op(monkeypatch):
 
 
 def test_bytes_and_ranges():
-    graph = measured(lambda m, x: (x.double() * 2).t().relu_(), torch.tensor([[-1.0, 0.5, 3]]))
-    assert [node.output_bytes for node in graph.nodes] == [None, 24, 24, 0, 0, None]
-    assert [node.output_range for node in graph.nodes] == [
-        *[(-1, 3)] * 2,
-        *[(-2, 6)] * 2,
-        *[(0, 6)] * 2,
-    ]
+    weight = nn.Parameter(torch.tensor([[-1.0, 0.5, 3]]))
+    graph = measured(lambda m: (m.weight.double() * 2).t().relu_(), weight=weight)
+    assert [node.output_bytes for node in graph.nodes] == [24, 24, 0, 0, None]
+    ranges = [node.output_range for node in graph.nodes]
+    assert ranges == [(-1, 3), (-2, 6), (-2, 6), (0, 6), (0, 6)]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda m, label: label,
+        lambda m, label: label.item(),
+        lambda m, label: torch.tensor(label.tolist()),
+        lambda m, label: torch.from_numpy(label.numpy().copy()),
+        lambda m, label: m.queue.copy_(label),
+        lambda m, label: label * m.layers[1].weight[0],
+    ],
+    ids=["tensor", "number", "list", "array", "buffer", "scaled"],
+)
+def test_no_range_gives_a_value_of_the_batch_away(target):
+    layers = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.ReLU())
+    graph = measured(
+        lambda m, x, label: (m.layers(x) - target(m, label)).sum(),
+        torch.randn(3, 2),
+        torch.rand(1) + 7000,
+        layers=layers,
+        queue=nn.Buffer(torch.zeros(1)),
+    )
+    ranges = {node.op: node.output_range for node in graph.nodes if node.output_range}
+    assert ranges.keys() - {"getitem"} == {"linear", "batch_norm", "relu"}
 
 
 def test_saved_bytes_add_up_to_what_autograd_saves():
@@ -122,7 +146,8 @@ def test_no_tensor_and_no_hook_outlives_the_block():
     ],
 )
 def test_ranges_of_unusual_tensors(make, expected):
-    graph = measured(lambda m, x: make(x), torch.tensor([-1.0, 2]))
+    weight = nn.Parameter(torch.tensor([-1.0, 2]), requires_grad=False)
+    graph = measured(lambda m: make(m.weight), weight=weight)
     assert graph.nodes[-2].output_range == expected
 
 

@@ -104,3 +104,10 @@ def test_mixtrals_experts_are_counted():
     graph = capture(mixtral(), **TEXT)
     assert graph.flops == counter.get_total_flops()
     assert {node.op for node in graph.nodes if node.uncounted} <= OPAQUE
+
+
+def test_capture_leaves_the_hidden_states_of_later_calls_alone():
+    config = transformers.LlamaConfig(vocab_size=9, **SMALL)
+    model, tokens = transformers.LlamaModel(config), torch.ones(1, 2, dtype=torch.long)
+    capture(model, tokens, output_hidden_states=True)
+    assert len(model(tokens, output_hidden_states=True).hidden_states) == 3

@@ -28,7 +28,8 @@ def compare(a: nn.Module, b: nn.Module, /, *args: Any, **kwargs: Any) -> Graph:
 
     If their outputs differ by more than rounding explains, the graph has a `diverges` warning at
     the op of `b` where they part. Tensors are paired by their values, so the models' names and
-    structure may differ. Each node's `difference` says how far it is from its pair in `a`.
+    structure may differ. All other findings are notes. Each node's `difference` says how far it is
+    from its pair in `a`.
 
     Both passes run as in `capture`, and change nothing. Float inputs are cast to each model's own
     dtype, so a bfloat16 copy can be compared with its original.
@@ -64,6 +65,7 @@ def compare(a: nn.Module, b: nn.Module, /, *args: Any, **kwargs: Any) -> Graph:
     for position, difference in matching.differences.items():
         graph.nodes[position].difference = difference
     graph.occasion = f"compared with {first.graph.name}"
+    graph.findings = tuple(replace(finding, severity="note") for finding in graph.findings)
     # A later norm can hide another setting from the outputs, for this input and these weights.
     suspects = [node for node in reset if node in matching.differing and node not in matching.equal]
     if differing:

@@ -1,6 +1,5 @@
 """Replays a step that failed, and makes the graph that says why."""
 
-import math
 import traceback
 from collections.abc import Iterable
 from dataclasses import replace
@@ -77,26 +76,6 @@ def describe(symptom: Symptom, graph: Graph) -> str:
         names += f" and {len(symptom.tensors) - _MAX_NAMES} more"
     place = "gradients" if symptom.place == "overflow" else symptom.place
     return f"{values} was in the {place} ({names})"
-
-
-def without_data(graph: Graph) -> Graph:
-    """The ends of a range are values of the tensor, and may be the batch's own.
-
-    That holds for `prediction - label` too. So only a product with a layer's weights keeps a range,
-    which is widened to powers of ten. It still shows where the activations grow.
-    """
-    for node in graph.nodes:
-        if node.output_range is not None and node.parameters and node.flops:
-            low, high = node.output_range
-            node.output_range = (0.0 - _power_of_ten_above(-low), _power_of_ten_above(high))
-        else:
-            node.output_range = None
-    return graph
-
-
-def _power_of_ten_above(value: float) -> float:
-    """Zero for a value that is not positive. A float can hold no power beyond the 308th."""
-    return 10.0 ** min(math.ceil(math.log10(value)), 308) if value > 0 else 0.0
 
 
 def _quoted(error: Exception, shapes: Iterable[Any] = ()) -> str:

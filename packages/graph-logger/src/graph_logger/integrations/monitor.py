@@ -11,11 +11,12 @@ from torch import nn
 
 from graph_logger.graph import Graph
 from graph_logger.integrations import ranks
-from graph_logger.integrations.diagnosis import describe, diagnose, without_data
+from graph_logger.integrations.diagnosis import describe, diagnose
 from graph_logger.integrations.reporting import Reporter, announcement
 from graph_logger.integrations.watch import Symptom, Watch
 from graph_logger.recorder.inventory import Inventory
 from graph_logger.recorder.isolation import is_distributed
+from graph_logger.recorder.measuring.ranges import coarsen_ranges
 from graph_logger.recorder.own_pass import StepCall, replay
 from graph_logger.recorder.session import Recorder
 
@@ -240,7 +241,7 @@ class Monitor:
             return True
 
         if not self.reporter.measure:
-            graph = without_data(graph)
+            coarsen_ranges(graph)
         self.failure = graph.ignore(*self.reporter.ignore)
         is_unproven = recurred is False or (recurred is None and symptom.place == "error")
         self.failure_files = self._publish_failure(self.failure, is_unproven=is_unproven)

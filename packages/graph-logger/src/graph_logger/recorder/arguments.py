@@ -11,7 +11,7 @@ import inspect
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import islice
 from types import CodeType, FrameType, FunctionType
@@ -44,12 +44,12 @@ class DataSources:
         self._known: dict[int, tuple[Any, Any, str | None]] = {}
         self._reads = 0
 
-    def add_argument(self, name: str, value: Any, depth: int = 0) -> None:
-        """Note an argument of the model, and what is in its dicts and tuples."""
+    def add_argument(self, name: str, value: Any, keys: Container[object], depth: int = 0) -> None:
+        """Note an argument of the model, what is in its tuples, and what is under these keys."""
         if depth < _MAX_DEPTH and isinstance(value, dict | tuple):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if isinstance(value, tuple) or str(key).isidentifier():
-                    self.add_argument(f"{name}.{key}", item, depth + 1)
+                if isinstance(value, tuple) or (str(key).isidentifier() and key in keys):
+                    self.add_argument(f"{name}.{key}", item, keys, depth + 1)
         else:
             self._add(name, value)
 

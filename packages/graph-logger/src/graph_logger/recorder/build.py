@@ -17,6 +17,7 @@ from graph_logger.recorder.arguments import spell_arguments, spell_operands
 from graph_logger.recorder.flops import count_flops
 from graph_logger.recorder.measuring import Meter
 from graph_logger.recorder.measuring.peak import memory_of
+from graph_logger.recorder.measuring.ranges import drop_ranges_of_data
 from graph_logger.recorder.steps import WITHOUT_GRADIENTS, Measurement, Spec, Step
 from graph_logger.recorder.tensors import shape_of
 from graph_logger.recorder.tracer import Tracer
@@ -85,6 +86,7 @@ def _build(tracer: Tracer, meter: Meter | None, context: Context) -> tuple[Graph
     context.node_of = ids
     if meter is not None:
         graph.memory = memory_of(meter, steps, graph.nodes)
+        drop_ranges_of_data(graph)
     graph.findings = find_all(graph, steps, context)
     return graph, steps
 

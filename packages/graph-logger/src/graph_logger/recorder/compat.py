@@ -1,5 +1,6 @@
 """Every use of PyTorch's private API, and every difference between its versions."""
 
+import re
 import sys
 import warnings
 from collections import OrderedDict
@@ -327,6 +328,27 @@ def describe_operator(func: object) -> tuple[str, tuple[tuple[int, str], ...]] |
     return name, tuple(sorted(set.intersection(*written)))
 
 
+OPERATOR_CLASSES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+"""The classes of `torch.ops.aten.add.Tensor` and of `torch.ops.aten.add`."""
+
+
+def operator_name(operator: Any) -> str:
+    """Such as "aten::add", for an instance of one of those classes."""
+    is_overload = isinstance(operator, torch._ops.OpOverload)
+    return str(operator._schema.name if is_overload else operator._qualified_op_name)
+
+
+def has_python_kernel(name: str) -> bool:
+    """Whether `torch.library` was given a function that computes the operator of this name."""
+    kernel = re.compile(rf"{name.replace('::', '/')}(\.\w+)?/(?!Meta|Auto|ADInplace|FuncTorch).*")
+    return any(map(kernel.fullmatch, torch.library._impls))
+
+
+def script_class_namespace(instance: Any) -> str:
+    """Such as "quantized", for an instance of a class in `torch.classes.quantized`."""
+    return str(instance._type().qualified_name().split(".")[-2])
+
+
 members: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter(
     "_modules", "_parameters", "_buffers"
 )
@@ -427,6 +449,21 @@ def hooks_on_all_modules(enter: Callable[..., None], leave: Callable[..., None])
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The hooks that run before and after the module's own `forward`."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+hook_tables: Callable[[dict[str, Any]], tuple[dict[int, Any], ...]] = itemgetter(
+    *(name for name, value in vars(nn.Module()).items() if "hook" in name and value is not None)
+)
+"""The live tables of all kinds of hook, from a module's `__dict__`."""
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    """The same for the hooks on all modules."""
+    return [
+        table
+        for name, table in vars(module_hooks).items()
+        if name.startswith("_global_") and isinstance(table, dict)
+    ]
 
 
 def version_of(tensor: Tensor) -> int:

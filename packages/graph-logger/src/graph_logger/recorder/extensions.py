@@ -1,56 +1,167 @@
-"""Recognises objects whose state is inside a compiled extension, where it cannot be saved."""
+"""Recognises the compiled code that a replay must not call.
 
+A compiled library can keep state in its objects or in its own variables, such as a random number
+generator. Python can neither see nor restore that. So a replay calls only the libraries named here.
+"""
+
+import ctypes
 import sys
-from functools import lru_cache
-from types import BuiltinFunctionType
+from functools import lru_cache, partial
+from pathlib import Path
+from types import BuiltinFunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
 
+import torch
+
+from graph_logger.errors import ArgumentTypeError
+from graph_logger.recorder import compat
 from graph_logger.recorder.variables import belongs_to_run
 
-# Their objects are saved in another way, guarded at each write, or not changed by their use.
-_KNOWN_PACKAGES = frozenset(
-    {"numpy", "pandas", "pyarrow", "scipy", "sklearn", "PIL"}
-    | {"regex", "sentencepiece", "tiktoken", "tokenizers"}
-    | {"google", "optree", "pydantic_core", "safetensors"}
+_REPLAYED = {
+    # Their objects are saved in another way, guarded at each write, or not changed by their use.
+    *("numpy", "pandas", "pyarrow", "scipy", "sklearn", "PIL"),
+    *("regex", "sentencepiece", "tiktoken", "CoreBPE", "tokenizers"),
+    *("google", "optree", "pydantic_core", "safetensors", "wrapt", "_wrappers"),
+    # Libraries of kernels, which change only the tensors that they are given.
+    *("torchvision", "torchaudio", "torchao", "torch_scatter", "torch_sparse", "xformers"),
+    *("flash_attn_2_cuda", "flash_attn_3", "causal_conv1d_cuda", "selective_scan_cuda"),
+    "bitsandbytes",
+    # The namespaces of PyTorch's own operators.
+    *("aten", "prim", "prims", "profiler", "inductor", "mkl", "mkldnn", "onednn", "xnnpack"),
+    *("quantized", "_quantized", "rnn", "sparse", "fsdp", "symm_mem", "_dtensor"),
+    *("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd"),
+}
+
+# The classes of the functions of C, pybind11, Cython, nanobind and Fortran.
+_FUNCTION_CLASSES = frozenset(
+    {"builtin_function_or_method", "cython_function_or_method", "fused_cython_function"}
+    | {"nb_func", "fortran"}
 )
-# The classes of these modules stand for compiled functions, and not for a library's objects.
 _BINDING_MODULES = frozenset({"nanobind", "pybind11_builtins"})
 _SWIG_POINTER = "SwigPyObject"
+_C_FUNCTION: Any = ctypes.CFUNCTYPE(None).__base__
+_HEAP_TYPE = 1 << 9
+"""The flag of a class that was made at run time, unlike Python's own."""
 
 
-def has_compiled_state(value: Any) -> bool:
-    """Whether using the object may change it for good, as with an index of faiss."""
-    kind: type = type(value)
-    if _is_known(kind):
-        return False
-    if _is_compiled(kind):
-        return True
+def mark_stateless(*libraries: str) -> None:
+    """Let replays call these compiled libraries, for the rest of the process.
+
+    A replay ends before it calls compiled code that graph-logger does not know, and the report
+    names the library. Mark one only if calling it changes nothing but its results and the tensors
+    that the step itself has made, as is usual for a custom kernel.
+
+    Examples:
+        >>> from graph_logger import mark_stateless
+        >>> mark_stateless("my_kernels")
+    """
+    for library in libraries:
+        if not isinstance(library, str):
+            raise ArgumentTypeError(
+                f"mark_stateless() takes a library's name as a string, but got "
+                f'{type(library).__name__}. Write, for example, mark_stateless("my_kernels").'
+            )
+    _REPLAYED.update(map(_package_of, libraries))
+
+
+def unknown_library(value: Any) -> str:
+    """The library of a compiled function, class or object, unless a replay may use it."""
+    return _unless_replayed(_libraries_of(value))
+
+
+def unknown_library_of_operator(operator: Any) -> str:
+    """The same for one of `torch.ops`. A kernel in Python is checked as it runs, like any code."""
+    name = compat.operator_name(operator)
+    library = _unless_replayed((name.partition("::")[0],))
+    return "" if library and compat.has_python_kernel(name) else library
+
+
+def _unless_replayed(libraries: tuple[str, ...]) -> str:
+    if not libraries or any(name in _REPLAYED or belongs_to_run(name) for name in libraries):
+        return ""
+    return libraries[-1]
+
+
+def _libraries_of(value: Any) -> tuple[str, ...]:
+    kind: Any = type(value)
+    if kind.__name__ in _FUNCTION_CLASSES:
+        return _libraries_of_function(value)
+    if kind is partial:
+        return _libraries_of(value.func)
+    if kind is staticmethod:
+        return _libraries_of(value.__func__)
+    if kind is torch.ScriptObject:
+        return (compat.script_class_namespace(value),)
+    if issubclass(kind, type):
+        return _libraries_of_class(value)
+    if issubclass(kind, ctypes.CDLL):
+        return _libraries_of_file(Path(str(value._name)))
+    if issubclass(kind, _C_FUNCTION):
+        owner = (value._objects or {}).get("0")
+        return _libraries_of(owner) if isinstance(owner, ctypes.CDLL) else ("a C pointer",)
     # SWIG writes its classes in Python, and keeps the C++ object in an attribute.
-    attributes = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}
-    return type(attributes.get("this")).__name__ == _SWIG_POINTER
+    if kind.__dictoffset__ and not belongs_to_run(kind.__module__):
+        pointer = getattr(value, "__dict__", {}).get("this")
+        if type(pointer).__name__ == _SWIG_POINTER:
+            return (_package_of(kind.__module__),)
+    return _libraries_of_class(kind)
+
+
+def _libraries_of_function(function: Any) -> tuple[str, ...]:
+    if module := getattr(function, "__module__", None):
+        return (_package_of(module),)
+    is_method = "." in getattr(function, "__qualname__", "")  # It is judged by its object.
+    return () if is_method else _packages_that_export(function)
 
 
 @lru_cache(maxsize=4096)
-def _is_known(kind: type) -> bool:
-    """Whether this is a function, an enum, or a class of Python or of a known package."""
-    if belongs_to_run(kind.__module__) or kind.__name__ == _SWIG_POINTER:
-        return True
-    is_function = kind.__module__ in _BINDING_MODULES or hasattr(kind, "__get__")
-    if is_function or hasattr(kind, "__members__"):
-        return True
-    packages = {_package_of(base) for base in kind.__mro__}
-    return "torch" in packages or not packages.isdisjoint(_KNOWN_PACKAGES)
+def _packages_that_export(function: Any) -> tuple[str, ...]:
+    """For the functions that name no module, such as those of OpenCV and of Fortran."""
+    name = getattr(function, "__name__", "fortran").removeprefix("function ")
+    packages = [
+        _package_of(module_name)
+        for module_name, module in sys.modules.copy().items()
+        if issubclass(type(module), ModuleType) and vars(module).get(name) is function
+    ]
+    return tuple(package for package in reversed(packages) if package != "__main__") or (name,)
+
+
+def _libraries_of_file(path: Path) -> tuple[str, ...]:
+    """A shared library goes by the package whose folder holds it, or else by its own name."""
+    is_in_package = (path.parent / "__init__.py").exists()
+    return (path.parent.name if is_in_package else _package_of(path.name),)
 
 
 @lru_cache(maxsize=4096)
+def _libraries_of_class(kind: type) -> tuple[str, ...]:
+    """The packages of a class and its bases, if one of them is compiled and is not Python's."""
+    is_plain_data = issubclass(kind, BaseException) or hasattr(kind, "__members__")
+    if is_plain_data or kind.__name__ == _SWIG_POINTER:
+        return ()
+    bases = [base for base in kind.__mro__ if _library_name(base) not in sys.stdlib_module_names]
+    if not any(map(_is_compiled, bases)):
+        return ()
+    return tuple(name for name in map(_library_name, bases) if name not in _BINDING_MODULES)
+
+
+def _library_name(kind: type) -> str:
+    """A class that is written in Rust often names no module, and then goes by its own name."""
+    if kind.__module__ == "builtins" and kind.__flags__ & _HEAP_TYPE:
+        return kind.__name__
+    return _package_of(kind.__module__)
+
+
 def _is_compiled(kind: type) -> bool:
-    """Whether compiled code outside the standard library makes the instances of this class."""
+    """Whether compiled code defines the constructor or a method of this very class."""
+    constructor = vars(kind).get("__new__")
+    if isinstance(constructor, BuiltinFunctionType) and constructor.__self__ is kind:
+        return True
     return any(
-        isinstance(vars(base).get("__new__"), BuiltinFunctionType)
-        for base in kind.__mro__
-        if _package_of(base) not in sys.stdlib_module_names
+        type(member) in (MethodDescriptorType, WrapperDescriptorType)
+        and member.__objclass__ is kind
+        for member in vars(kind).values()
     )
 
 
-def _package_of(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
+def _package_of(module: object) -> str:
+    return str(module).partition(".")[0]

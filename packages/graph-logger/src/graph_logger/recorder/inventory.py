@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 from weakref import ref
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from graph_logger.recorder import compat
+from graph_logger.recorder.keys import WrittenKeys
+from graph_logger.recorder.variables import slots_of
 
 MAX_DEPTH = 32
 MAX_OBJECT_DEPTH = 4
@@ -21,12 +23,18 @@ LEAVES = (str, bytes, int, float, complex, type(None), type, ModuleType, Functio
 
 
 def tensors_in(
-    value: object, name: str, *, objects: int = MAX_OBJECT_DEPTH, stored: bool = False
+    value: object,
+    name: str,
+    keys: Container[object] = (),
+    *,
+    objects: int = MAX_OBJECT_DEPTH,
+    stored: bool = False,
 ) -> list[tuple[str, Tensor]]:
     """The tensors in containers, dataclasses, and the attributes of objects up to `objects` deep.
 
-    If `stored`, a mapping that is not a dict counts as any other object: asked for its items, the
-    one that holds offloaded weights would load them.
+    A mapping's item is named by its key if that is among `keys`, and otherwise by its position.
+    If `stored`, a mapping that is not a dict counts as any other object. That is for the mapping
+    of offloaded weights, which would load them if it were asked for its items.
     """
     found: list[tuple[str, Tensor]] = []
     seen: dict[int, object] = {}
@@ -37,9 +45,10 @@ def tensors_in(
             found.append((name, value))
         elif not isinstance(value, LEAVES) and id(value) not in seen and depth < MAX_DEPTH:
             seen[id(value)] = value
-            parts = _items(value, stored)
+            parts = _items(value, keys, stored)
             if parts is None and objects_left:
-                parts, objects_left = _attributes(value), objects_left - 1
+                parts = _attributes(value)
+                objects_left -= 1
             pending += [
                 (part, _extended(name, key), depth + 1, objects_left)
                 for key, part in reversed(list(parts or ()))
@@ -48,13 +57,32 @@ def tensors_in(
     return found
 
 
+class _Position(int):
+    """Names an item of a mapping whose key may be data."""
+
+
 def _extended(name: str, key: object) -> str:
+    if isinstance(key, _Position):
+        return f"{name}[#{key}]"
     return f"{name}.{key}" if isinstance(key, str) and key.isidentifier() else f"{name}[{key!r}]"
 
 
-def _items(value: object, stored: bool) -> Iterator[tuple[object, object]] | None:
+def _named_items(
+    mapping: Mapping[Any, Any], keys: Container[object]
+) -> Iterator[tuple[object, object]]:
+    fields = getattr(
+        type(mapping), "__dataclass_fields__", ()
+    )  # As in the outputs of transformers.
+    for position, (key, item) in enumerate(mapping.items()):
+        if not isinstance(item, LEAVES):
+            yield key if key in fields or key in keys else _Position(position), item
+
+
+def _items(
+    value: object, keys: Container[object], stored: bool
+) -> Iterator[tuple[object, object]] | None:
     if isinstance(value, Mapping) and (isinstance(value, dict) or not stored):
-        return iter(value.items())
+        return _named_items(value, keys)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return zip(value._fields, value, strict=True)
     if isinstance(value, list | tuple | deque):
@@ -67,15 +95,6 @@ def _items(value: object, stored: bool) -> Iterator[tuple[object, object]] | Non
 def _attributes(value: object) -> Iterator[tuple[object, object]]:
     yield from list(getattr(value, "__dict__", {}).items())
     yield from ((slot, getattr(value, slot, None)) for slot in slots_of(type(value)))
-
-
-def slots_of(kind: type) -> Iterator[str]:
-    """The attributes that a class and its bases keep outside `__dict__`."""
-    for base in kind.__mro__:
-        slots = vars(base).get("__slots__", ())
-        for slot in [slots] if isinstance(slots, str) else slots:
-            if not slot.startswith("__"):
-                yield slot
 
 
 def by_name(
@@ -118,6 +137,7 @@ class Inventory:
         self.flattened: dict[int, dict[str, Tensor]] = {}
         # The parameters that the pass read through another tensor in their slot.
         self.stood_in_for: set[str] = set()
+        self.written_keys = WrittenKeys(self.modules)
         self._model = model
         self._attributes: dict[int, tuple[str, ref[Tensor]]] | None = None
         self._storages: dict[int | None, Tensor] | None = None
@@ -230,4 +250,6 @@ class Inventory:
     def _plain_tensors(self, path: str, *, objects: int = 0) -> Iterator[tuple[str, Tensor]]:
         for key, value in vars(self.modules[path]).items():
             if key not in MODULE_MACHINERY and (objects or isinstance(value, _PLAIN_HOLDERS)):
-                yield from tensors_in(value, join(path, key), objects=objects, stored=True)
+                yield from tensors_in(
+                    value, join(path, key), self.written_keys, objects=objects, stored=True
+                )

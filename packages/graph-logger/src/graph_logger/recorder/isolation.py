@@ -15,8 +15,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from graph_logger.recorder import compat
+from graph_logger.recorder.extensions import unknown_library_of_operator
 from graph_logger.recorder.ops import flat_tensors
-from graph_logger.recorder.side_effects import Unrepeatable, output_withheld, substitute
+from graph_logger.recorder.process_settings import process_settings_kept
+from graph_logger.recorder.side_effects import (
+    Unrepeatable,
+    output_withheld,
+    substitute,
+    uses_compiled_code,
+)
 
 _BACKEND_CALLS = (
     *("allgather", "allreduce", "alltoall", "alltoall_base", "barrier", "broadcast", "gather"),
@@ -61,6 +68,7 @@ def isolated(last_update: int | None) -> Iterator[None]:
 
         # An accelerator's backward pass would run on a thread that none of this covers.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(process_settings_kept())
         stack.enter_context(output_withheld())
         stack.enter_context(compat.optimizer_hooks_set_aside())
         stack.enter_context(register_optimizer_step_pre_hook(before_update))
@@ -77,11 +85,19 @@ def isolated(last_update: int | None) -> Iterator[None]:
         ]
         for kind, name, replacement in replacements:
             stack.enter_context(patch.object(kind, name, replacement))
+        for kind in compat.OPERATOR_CLASSES:
+            substitute(stack, kind, "__call__", partial(_call_known_operator, kind.__call__))
         if is_distributed():
             compat.push_dispatch_mode(_LocalCollectives())
             stack.callback(compat.pop_dispatch_mode)
             _cut_direct_connections(stack)
         yield
+
+
+def _call_known_operator(call: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if library := unknown_library_of_operator(operator):
+        raise Unrepeatable(uses_compiled_code(library))
+    return call(operator, *args, **kwargs)
 
 
 def _cut_direct_connections(stack: ExitStack) -> None:

@@ -79,18 +79,19 @@ class ModuleHooks:
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         """Add an input for each tensor in a call's arguments."""
+        keys = self._tracer.inventory.written_keys
         for name, value in by_name(function, args, kwargs).items():
             if name not in _COUNTERS and holds_python_data(value):
                 self._tracer.data_in_python = True
-                self._tracer.data_sources.add_argument(name, value)
-            for path, tensor in tensors_in(value, name):
+                self._tracer.data_sources.add_argument(name, value, keys)
+            for path, tensor in tensors_in(value, name, keys):
                 self._tracer.add_input(path, tensor)
 
     def add_result(self, result: Any, returns_loss: bool) -> None:
         """Add an output for each tensor in a call's result."""
         self._context.has_gradients |= self._tracer.grad_expected
         loss = loss_in(result) if returns_loss else None
-        for name, tensor in tensors_in(result, "output"):
+        for name, tensor in tensors_in(result, "output", self._tracer.inventory.written_keys):
             is_loss = tensor is loss
             self._tracer.add_end("output", "loss" if is_loss else name, tensor, is_loss=is_loss)
 

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import threading
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,7 @@ from types import (
     ModuleType,
 )
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +26,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
+from graph_logger.recorder.extensions import unknown_library
 from graph_logger.recorder.side_effects import (
     ClosedStream,
     Unrepeatable,
@@ -33,6 +36,7 @@ from graph_logger.recorder.side_effects import (
 from graph_logger.recorder.variables import (
     Variable,
     belongs_to_run,
+    callbacks_running_in,
     class_variables,
     closure_variables,
     named_globals,
@@ -47,6 +51,20 @@ _SCALARS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 _CONTAINERS = frozenset({dict, list, tuple, set})
 _BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
 _PLAIN_RECORDS = ("types", "collections", "argparse")
+_STATEFUL_CLASSES = (
+    Optimizer,
+    LRScheduler,
+    threading.local,
+    WeakKeyDictionary,
+    WeakSet,
+    WeakValueDictionary,
+)
+# The objects of these modules, such as a trainer's loops or a sampler, belong to the step's thread.
+_TRAINING_MODULES = (
+    *("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning."),
+    *("torch.distributions.", "torch.nn.", "torch.optim.", "torch.quasirandom"),
+    *("torch.utils.data.distributed", "torch.utils.data.sampler"),
+)
 # Accelerate counts the micro-batches of an accumulation in these.
 _STEP_COUNTERS = {"Accelerator", "AcceleratedScheduler", "GradientState"}
 
@@ -71,6 +89,8 @@ class SavedObjects:
         self._for_replay = for_replay
         self._seen: dict[int, object] = {id(sys.modules): sys.modules}
         self._seen_globals: set[tuple[int, str]] = set()
+        self._seen_code: set[int] = set()
+        self._seen_modules: set[int] = set()
         self._undo: list[Callable[[], object]] = []
         self._copied_bytes = 0
         self._streams: list[Variable] = []
@@ -97,6 +117,8 @@ class SavedObjects:
                 self._seen_globals.add((id(table), name))
                 variable = Variable(table[name], partial(table.__setitem__, name))
                 self.save(self._save_variables([variable]))
+        if id(frame.f_code) not in self._seen_code:
+            self.save(callbacks_running_in(frame))
         for data_set in self._data_sets.copy():
             if not vars(data_set).keys().isdisjoint(frame.f_code.co_names):
                 self._data_sets = [each for each in self._data_sets if each is not data_set]
@@ -107,6 +129,19 @@ class SavedObjects:
         saved = _entries(table)
         self._undo.append(partial(_refill_dict, table, saved))
         self._note_streams(saved.items(), partial(_built_in(table).__setitem__, table))
+
+    def note_compiled_functions(self, modules: Iterable[Any]) -> None:
+        """Note the compiled functions in Python modules. A step may look one up by any means."""
+        for module in modules:
+            table = vars(module) if issubclass(type(module), ModuleType) else {}
+            if id(module) in self._seen_modules or belongs_to_run(table.get("__name__")):
+                continue
+            self._seen_modules.add(id(module))
+            self._save_variables(
+                Variable(value, partial(table.__setitem__, name))
+                for name, value in table.copy().items()
+                if callable(value) and not issubclass(type(value), type) and unknown_library(value)
+            )
 
     def close_streams(self) -> None:
         """Put a stand-in in the place of each iterator, queue and file, until `restore`."""
@@ -163,11 +198,20 @@ class SavedObjects:
             return self._save_array(value)
         elif undo := _generator_restorer(value):
             self._undo.append(undo)
+            return [getattr(value, "__dict__", None)]
         elif self._for_replay and issubclass(kind, Dataset):
             self._data_sets.append(value)  # It may be huge, and few steps use theirs.
         elif _holds_own_state(kind) and not runs_a_thread(value):
             return self._save_attributes(value)
+        elif self._for_replay and _serves_training(kind):
+            return self._save_trainer_attributes(getattr(value, "__dict__", {}))
         return ()
+
+    def _save_trainer_attributes(self, attributes: dict[str, Any]) -> list[Any]:
+        """A trainer's own data loaders and iterators stay in place, since it checks their types."""
+        self._undo.append(partial(_refill_dict, attributes, attributes.copy()))
+        held = attributes.values()
+        return [each for each in held if type(each) is not tuple and not self._is_stream(each)]
 
     def _save_attributes(self, value: Any) -> list[Any]:
         attributes = getattr(value, "__dict__", None)
@@ -180,18 +224,25 @@ class SavedObjects:
         if kind in _BOUND:
             self._refuse_streams([value.__self__])
             return [value.__self__, getattr(value, "__func__", None)]
+        if issubclass(kind, ModuleType):  # One that was compiled just now is not in `sys.modules`.
+            self.note_compiled_functions([value])
+            return []
         if kind is partial:
             return [value.func, value.args, value.keywords]
         if kind in (staticmethod, classmethod, property):
             return [value.fget if kind is property else value.__func__]
         if issubclass(kind, type):
-            own = [] if belongs_to_run(value.__module__) else class_variables(value)
+            is_foreign = belongs_to_run(value.__module__) or unknown_library(value)
+            own = [] if is_foreign else class_variables(value)
             return [*self._save_variables(own), *value.__bases__]
         if kind is FunctionType and not belongs_to_run(value.__globals__.get("__name__")):
+            self._seen_code.add(id(value.__code__))
             shared = self._save_variables(closure_variables(value))
             return [*shared, *self._save_defaults(value), value.__kwdefaults__, vars(value)]
-        is_wrapper = callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
-        return [kind, value.__wrapped__] if is_wrapper else [kind]
+        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            self._refuse_streams([value.__wrapped__])
+            return [kind, value.__wrapped__]
+        return [kind]
 
     def _save_defaults(self, function: FunctionType) -> list[Any]:
         """A default such as `file=sys.stdout` can get a stand-in, although it is in a tuple."""
@@ -218,7 +269,8 @@ class SavedObjects:
     def _refuse_streams(self, values: Iterable[Any]) -> None:
         """An iterator in a tuple, or behind a bound method, cannot be given a stand-in."""
         for value in values if self._for_replay else ():
-            if type(value) not in _SCALARS and self._is_stream(value):
+            is_class = issubclass(type(value), type)  # A tuple of them is for `isinstance`.
+            if type(value) not in _SCALARS and not is_class and self._is_stream(value):
                 raise Unrepeatable(why_irreversible(value))
 
     def _is_stream(self, value: Any) -> bool:
@@ -242,8 +294,12 @@ class SavedObjects:
 def _holds_own_state(kind: type) -> bool:
     if issubclass(kind, type | ModuleType | FunctionType):
         return False
-    is_counter = issubclass(kind, Optimizer | LRScheduler) or kind.__name__ in _STEP_COUNTERS
+    is_counter = issubclass(kind, _STATEFUL_CLASSES) or kind.__name__ in _STEP_COUNTERS
     return is_counter or kind.__module__ in _PLAIN_RECORDS or not belongs_to_run(kind.__module__)
+
+
+def _serves_training(kind: type) -> bool:
+    return not issubclass(kind, type) and str(kind.__module__).startswith(_TRAINING_MODULES)
 
 
 def _can_be_unlocked(values: Any) -> bool:
@@ -275,13 +331,15 @@ def _generator_restorer(value: Any) -> Callable[[], object] | None:
     """For random number generators, whose state is in no attribute."""
     if type(value) is torch.Generator:
         return partial(value.set_state, value.get_state())
-    if type(value) is random.Random:
+    if issubclass(type(value), random.Random) and not isinstance(value, random.SystemRandom):
         return partial(value.setstate, value.getstate())
     numpy = sys.modules.get("numpy")
     if numpy is None or not str(type(value).__module__).startswith("numpy"):
         return None
     if isinstance(value, numpy.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+        value = value.bit_generator
+    if isinstance(value, numpy.random.BitGenerator):
+        return partial(setattr, value, "state", value.state)
     if isinstance(value, numpy.random.RandomState):
         return partial(value.set_state, value.get_state(legacy=False))
     return None

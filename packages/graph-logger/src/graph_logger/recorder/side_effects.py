@@ -2,10 +2,12 @@
 
 import builtins
 import csv
+import ctypes
 import io
 import os
 import queue
 import sys
+from _thread import LockType
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
@@ -17,7 +19,7 @@ from unittest.mock import patch
 
 from torch.utils.data import DataLoader
 
-from graph_logger.recorder.extensions import has_compiled_state
+from graph_logger.recorder.extensions import unknown_library
 from graph_logger.recorder.variables import belongs_to_run
 
 IS_REPLAYING = ContextVar("is_replaying", default=False)
@@ -28,10 +30,20 @@ _STREAMS = (
     *(csv.DictWriter, type(csv.writer(io.StringIO()))),
 )
 
+_C_DATA = (ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
+
 _FETCHES = "the step fetches data from an iterator or a queue, and would take more of it"
 _USES_THREAD = "the step hands work to another thread or process"
 _WRITES = "the step writes, moves or deletes a file"
 _SENDS = "the step uses a network connection or a database"
+
+# The modules of the standard library whose objects hide their state, such as a running hash.
+_OPAQUE_MODULES = frozenset(
+    {"_blake2", "_bz2", "_hashlib", "_lzma", "_sha3", "mmap", "zlib"}
+    | {"multiprocessing.sharedctypes"}
+)
+# The methods of a stand-in that change nothing, and so reach the real object.
+_HARMLESS_METHODS = frozenset({"empty", "fileno", "flush", "isatty", "qsize", "tell"})
 
 # By module, the functions that a replay passes over.
 _SKIPPED = {
@@ -59,7 +71,13 @@ _SKIPPED = {
 
 # By reason, the functions that end a replay. Python's cache of imports uses other names for them.
 _REFUSED = {
-    _WRITES: {"os": ["remove", "unlink", "rename", "replace", "rmdir", "truncate", "write"]},
+    _WRITES: {
+        "os": ["remove", "unlink", "rename", "replace", "rmdir", "truncate", "write"],
+        "pyarrow.csv": ["write_csv"],
+        "pyarrow.dataset": ["write_dataset"],
+        "pyarrow.feather": ["write_feather"],
+        "pyarrow.parquet.core": ["ParquetWriter.__init__", "ParquetWriter.write_table"],
+    },
     _SENDS: {
         "socket": ["socket.connect", "socket.send", "socket.sendall", "socket.sendto"],
         "ssl": ["SSLSocket.send"],
@@ -81,7 +99,7 @@ _REFUSED = {
         "os": ["system"],
         "queue": ["Queue.put", "Queue.get"],
         "subprocess": ["Popen.__init__"],
-        "threading": ["Thread.start"],
+        "threading": ["Barrier.wait", "Semaphore.acquire", "Semaphore.release", "Thread.start"],
     },
 }
 
@@ -95,11 +113,23 @@ def why_irreversible(value: Any) -> str:
     kind = type(value)
     if issubclass(kind, _STREAMS):
         return _FETCHES
+    if kind is LockType and value.locked():  # The real step may hold it, and wait for the replay.
+        return "the step takes a lock that is already held"
     if kind.__module__ == "sqlite3":
         return _SENDS
-    if has_compiled_state(value):
-        return f"the step uses {kind.__name__}, a class that keeps its state in compiled code"
+    if kind.__module__ in _OPAQUE_MODULES or issubclass(kind, _C_DATA):
+        return f"the step uses a {kind.__name__} object, whose state cannot be saved"
+    if library := unknown_library(value):
+        return uses_compiled_code(library)
     return _USES_THREAD if runs_a_thread(value) else ""
+
+
+def uses_compiled_code(library: str) -> str:
+    """The reason that ends a replay at a compiled library, with the way around it."""
+    return (
+        f"the step uses compiled code of {library}, whose state could not be put back. "
+        f'If it keeps none, call graph_logger.mark_stateless("{library}") first'
+    )
 
 
 def runs_a_thread(value: Any) -> bool:
@@ -112,28 +142,37 @@ def runs_a_thread(value: Any) -> bool:
 
 
 class ClosedStream:
-    """Stands in for such a value in a replay. It drops what is written, and gives no data."""
+    """Takes the place of a value whose use cannot be taken back.
+
+    In a replay it drops what is written, and any other use ends the replay. Other threads, and
+    any code that keeps it afterwards, reach the real value through it.
+    """
+
+    _stream: Any
+    _reason: str
 
     def __init__(self, stream: Any) -> None:
-        self._stream = stream
-        self._reason = why_irreversible(stream) or _FETCHES
+        vars(self).update(_stream=stream, _reason=why_irreversible(stream) or _FETCHES)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._stream, name)
-        if not IS_REPLAYING.get() or name in (
-            "flush",
-            "isatty",
-            "fileno",
-            "qsize",
-            "empty",
-            "tell",
-        ):
+        if not IS_REPLAYING.get() or name in _HARMLESS_METHODS:
             return value
         if name.startswith(("write", "put")) or name == "close":
             return _skip
         if name == "buffer":
             return ClosedStream(value)
         return partial(_refuse, self._reason) if callable(value) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._for_use(), name, value)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        bind = getattr(type(self._stream), "__get__", None)
+        return self if bind is None or IS_REPLAYING.get() else bind(self._stream, instance, owner)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._stream)
 
     def __len__(self) -> int:
         return len(self._stream)
@@ -149,6 +188,9 @@ class ClosedStream:
 
     def __getitem__(self, key: Any) -> Any:
         return self._for_use()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._for_use()[key] = value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._for_use()(*args, **kwargs)

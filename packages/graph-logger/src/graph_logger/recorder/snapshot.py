@@ -1,7 +1,9 @@
 """Puts back what a pass changes, so that a pass of our own leaves no trace."""
 
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
+from contextvars import copy_context
 from functools import partial
 from types import FrameType
 from typing import Any, Self
@@ -54,6 +56,7 @@ class Snapshot:
         self._objects = SavedObjects(for_replay=step is not None)
         self._saved_modules = set(map(id, model.modules()))
         self._stand_ins: dict[int, Tensor] = {}
+        self._empty_hook_tables: list[dict[int, Any]] = []
 
     def __enter__(self) -> Self:
         with self._undo as undo:
@@ -85,8 +88,8 @@ class Snapshot:
         return self._objects.restored_after()
 
     def run(self, action: Callable[[], Any]) -> Any:
-        """Save the globals of each function that `action` runs, the user's or a library's."""
-        return run_reporting_calls(action, self._save_for)
+        """Run `action` with its own context variables, and save the globals of all it calls."""
+        return copy_context().run(run_reporting_calls, action, self._save_for)
 
     def refuse_if_locked_out(self, error: Exception) -> None:
         """The pass may have raised only because it wrote to an array that was too large to copy."""
@@ -114,6 +117,7 @@ class Snapshot:
 
     def _save_modules(self) -> None:
         self._undo.callback(self._objects.restore)
+        self._undo.callback(self._clear_added_hooks)
         inventory = self._original
         swaps: list[_Slot] = []
         for module in inventory.modules.values():
@@ -121,6 +125,9 @@ class Snapshot:
         self._objects.tensors += inventory.parameters.values()
         self._objects.tensors += [buffer for _, buffer in inventory.buffers.values()]
         self._objects.save([*self._arguments, self._step])
+        if self._step is not None:
+            self._save_hooks(compat.global_hook_tables())
+            self._objects.note_compiled_functions(list(sys.modules.values()))
         self._protect_found(swaps)
 
     def _save_for(self, frame: FrameType) -> None:
@@ -161,9 +168,8 @@ class Snapshot:
         attributes = vars(module)
         objects.save_table(attributes)
         swaps = [(buffers, name, each) for name, each in buffers.items() if each is not None]
-        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
-            # Its first pass removes a hook and changes its class.
-            objects.save([attributes[key] for key in MODULE_MACHINERY if "hook" in key])
+        self._save_hooks(compat.hook_tables(attributes))
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # Its first pass changes its class.
             self._undo.callback(setattr, module, "__class__", type(module))
         if type(children) is dict:
             objects.save_table(children)
@@ -187,6 +193,18 @@ class Snapshot:
             held += [type(module), *compat.forward_hooks(module)]
         objects.save(held)
         return swaps
+
+    def _save_hooks(self, tables: Iterable[dict[int, Any]]) -> None:
+        """A pass may add hooks, as the models of transformers do to return their hidden states."""
+        for table in tables:
+            if table:
+                self._objects.save_table(table)
+            else:
+                self._empty_hook_tables.append(table)  # Most are, and this is faster.
+
+    def _clear_added_hooks(self) -> None:
+        for table in filter(None, self._empty_hook_tables):
+            table.clear()
 
     def _keep_views(self, module: nn.Module, names: Iterable[str]) -> None:
         """FSDP1 keeps its views of a parameter as attributes, and needs the newest to stay."""

@@ -1,5 +1,6 @@
 """Finds the variables that a step can change besides its arguments."""
 
+import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -7,8 +8,6 @@ from contextlib import suppress
 from functools import partial
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
-
-from graph_logger.recorder.inventory import slots_of
 
 # These run the training and log it. Their objects are not the step's, and other threads use them.
 _RUN_PACKAGES = sys.stdlib_module_names | {
@@ -49,6 +48,15 @@ def _assign_in_class(kind: type, name: str, value: Any) -> None:
         setattr(kind, name, value)
 
 
+def slots_of(kind: type) -> Iterator[str]:
+    """The attributes that a class and its bases keep outside `__dict__`."""
+    for base in kind.__mro__:
+        slots = vars(base).get("__slots__", ())
+        for slot in [slots] if isinstance(slots, str) else slots:
+            if not slot.startswith("__"):
+                yield slot
+
+
 def slot_variables(value: Any) -> Iterator[Variable]:
     """The attributes that an object keeps outside its `__dict__`."""
     for slot in slots_of(type(value)):
@@ -74,6 +82,18 @@ def named_globals(frame: FrameType) -> Iterator[tuple[dict[str, Any], str]]:
                 seen.add(id(module))
                 if not belongs_to_run(vars(module).get("__name__")):
                     tables.append(vars(module))
+
+
+def callbacks_running_in(frame: FrameType) -> list[FunctionType]:
+    """The closures that may be running in the frame, if PyTorch or a trainer has called it.
+
+    Such a function, like an operator's kernel, may be held where the step's variables do not lead.
+    A frame does not tell its function, so this asks the garbage collector, which is slow.
+    """
+    caller = frame.f_back.f_globals.get("__name__") if frame.f_back else None
+    if not frame.f_code.co_freevars or not belongs_to_run(caller):
+        return []
+    return [each for each in gc.get_referrers(frame.f_code) if type(each) is FunctionType]
 
 
 def run_reporting_calls(action: Callable[[], Any], report: Callable[[FrameType], None]) -> Any:

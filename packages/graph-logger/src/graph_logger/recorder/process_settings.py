@@ -1,0 +1,89 @@
+"""Puts back the settings of the whole process that a step may change.
+
+A step often changes one at its start and takes it back at its end. A replay can stop in between.
+"""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch.backends import cuda, cudnn
+
+_Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+"""The functions that read and write a setting."""
+
+
+def _attribute(owner: object, name: str) -> _Setting:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _determinism() -> tuple[bool, bool]:
+    is_on = torch.are_deterministic_algorithms_enabled()
+    return is_on, torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _set_determinism(modes: tuple[bool, bool]) -> None:
+    torch.use_deterministic_algorithms(modes[0], warn_only=modes[1])
+
+
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
+def _set_environment(saved: dict[str, str]) -> None:
+    for name in os.environ.keys() - saved.keys():
+        del os.environ[name]
+    os.environ.update(saved)
+
+
+_SETTINGS: list[_Setting] = [
+    (gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable()),
+    (os.getcwd, os.chdir),
+    (os.environ.copy, _set_environment),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_default_device, _set_default_device),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    (_determinism, _set_determinism),
+    (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+    (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    (cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+    _attribute(cuda.matmul, "allow_tf32"),
+    _attribute(cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+    _attribute(cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+    _attribute(cudnn, "allow_tf32"),
+    _attribute(cudnn, "benchmark"),
+    _attribute(cudnn, "deterministic"),
+    _attribute(cudnn, "enabled"),
+    _attribute(torch.backends.mkldnn, "enabled"),
+]
+# Newer versions of PyTorch choose TF32 through this attribute.
+_SETTINGS += [
+    _attribute(owner, "fp32_precision")
+    for owner in (cuda.matmul, getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None))
+    if hasattr(owner, "fp32_precision")
+]
+
+
+@contextmanager
+def process_settings_kept() -> Iterator[None]:
+    """Leave the settings of PyTorch and of the process as they were."""
+    with ExitStack() as stack:
+        for read, write in _SETTINGS:
+            # The folder may be gone, and PyTorch's older TF32 flags raise once a newer one is set.
+            with suppress(OSError, RuntimeError):
+                stack.callback(_restore, read, write, read())
+        yield
+
+
+def _restore(read: Callable[[], Any], write: Callable[[Any], object], saved: Any) -> None:
+    with suppress(OSError, RuntimeError):
+        if read() == saved:
+            return
+    write(saved)
