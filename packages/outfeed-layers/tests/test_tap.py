@@ -192,10 +192,12 @@ def test_a_function_traced_before_the_tap_is_reported():
         queue.dequeue()
     model = Outer()
     model(X)
-    with (
-        pytest.warns(OutfeedWarning, match="nothing of 'net', .*'hidden'.* traced before the tap"),
-        tap(model),
-    ):
+    named = (
+        "leaves out '(net|doubled|hidden|classes)'"
+        if BACKEND == "tensorflow"
+        else "nothing of 'net', .*'hidden'"
+    )
+    with pytest.warns(OutfeedWarning, match=named), tap(model):
         model(X)
 
 
@@ -409,13 +411,25 @@ def test_a_loop_that_was_traced_before_the_tap_makes_the_queue_refuse_once():
 
     train()
     look = model if BACKEND == "tensorflow" else model.predict_on_batch
-    with pytest.warns(OutfeedWarning, match="@recorded"), tap(model) as queue:  # noqa: PT031
+    block = tap(model, gradients=True)
+    with pytest.warns(OutfeedWarning, match="@recorded"), block as queue:  # noqa: PT031
         train()
         look(X)
     with pytest.raises(OutfeedError, match=r"incomplete.*@recorded"):
         queue.dequeue()
     (record,) = queue
     close(record["hidden"], forward(model.get_weights(), X)["hidden"])
+
+
+@pytest.mark.filterwarnings("ignore:The weights were set to new JAX arrays")
+def test_changing_the_weights_in_a_tap_keeps_its_records_readable():
+    model = classifier()
+    with tap(model) as queue:
+        for weight in model.weights:
+            weight.assign(weight * 0.5)
+        model.predict_on_batch(X)
+    (record,) = queue
+    close(record["classes"], forward([weight / 2 for weight in WEIGHTS], X)["classes"])
 
 
 def test_loading_weights_is_not_taken_for_training(tmp_path):

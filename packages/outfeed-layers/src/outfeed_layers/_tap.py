@@ -115,7 +115,14 @@ class _Block(AbstractContextManager[OutfeedQueue]):
             self._observer.hook()
             self._queue._state.open_tap(self._observer, empty=not self._observer.layers)
             wiring.feeders_changed()
-            self._overrides.enter_context(noting_unseen_steps(self._model, self._queue._state))
+            wanted = self._observer.wanted
+            self._overrides.enter_context(
+                noting_unseen_steps(
+                    self._model,
+                    self._queue._state,
+                    needs_training=wanted.gradients or wanted.weights,
+                )
+            )
         except BaseException:
             self._detach(*sys.exc_info())
             raise

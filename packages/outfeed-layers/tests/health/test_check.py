@@ -57,6 +57,21 @@ def test_an_unbuilt_model_with_dead_units_is_reported_in_words(capsys):
 
 
 @one_backend
+def test_a_verdict_on_one_output_says_that_the_findings_are_about_another():
+    x = np.random.default_rng(0).normal(size=(256, 2))
+    inputs = keras.Input((2,))
+    price = layers.Dense(1, kernel_initializer=keras.initializers.Constant(-1), name="price")
+    kind = layers.Dense(1, "sigmoid", name="kind")
+    model = keras.Model(inputs, [price(inputs), kind(inputs)])
+    model.compile("adam", ["mse", keras.losses.BinaryCrossentropy(from_logits=True)])
+    check = HealthCheck(verbose=False)
+    fit(model, x, [x[:, :1], (x[:, 1:] > 0) * 1.0], batch_size=64, callbacks=[check])
+    assert {finding.layer for finding in check.findings} == {"kind"}
+    assert "the output 'price' is no better" in check.verdict
+    assert "The findings are about 'kind', and none is about 'price'." in check.verdict
+
+
+@one_backend
 def test_trained_weights_are_bit_identical():
     def train(*callbacks):
         keras.utils.set_random_seed(0)

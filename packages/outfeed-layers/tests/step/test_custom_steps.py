@@ -129,6 +129,23 @@ def test_weights_that_are_updated_in_a_branch_are_refused():
         step(X)
 
 
+@pytest.mark.backends("tensorflow")
+def test_a_step_may_call_the_optimizer_of_a_compiled_model_twice():
+    model, (dense,) = parts("dense")
+    model.compile("sgd", "mse")
+    model.optimizer.build(dense.weights)
+
+    @recorded(model)
+    def step():
+        for _ in range(2):
+            model.optimizer.apply(gradients_of(lambda: error_of(model(X)), dense))
+
+    with tap(model) as queue:
+        step()
+    (record,) = queue
+    assert list(record) == ["dense", "dense#2"]
+
+
 def test_a_scale_that_the_step_multiplies_in_itself_is_divided_out():
     model, (dense,) = parts("dense")
     optimizer = scaler(4.0)

@@ -14,6 +14,7 @@ from outfeed_layers import (
     OutfeedError,
     OutfeedOptimizer,
     OutfeedQueue,
+    probe,
     tap,
 )
 
@@ -288,16 +289,56 @@ class TwoNames(keras.Model):
 def test_work_in_place_through_a_second_name_trains_as_without_a_tap(same, changed):
     plain, tapped, checked = (TwoNames(same(name="same"), changed) for _ in range(3))
     plain.train_on_batch(X[:4], X[:4])
-    refused = pytest.raises(OutfeedError, match=r"gradient of 'same'.* shares its memory")
-    with refused, tap(tapped, gradients=True):
-        tapped.train_on_batch(X[:4], X[:4])
-    with tap(tapped, [tapped.first, tapped.last], gradients=True) as queue:
+    with tap(tapped, gradients=True) as queue:
         tapped.train_on_batch(X[:4], X[:4])
     checked.fit(X[:4], X[:4], shuffle=False, verbose=0, callbacks=[HealthCheck(verbose=False)])
     all_close(tapped.get_weights(), plain.get_weights())
     all_close(checked.get_weights(), plain.get_weights())
     (record,) = queue
     close(record[f"{tapped.first.name}_grad"], X[:4] / 2)
+    close(record["same_grad"], X[:4] / 2)
+
+
+class Residual(keras.Model):
+    """The input of "same" has another use, which is no part of the gradient of "same"."""
+
+    def __init__(self, same, in_place, used_before=False):
+        super().__init__()
+        self.first = layers.Dense(5, kernel_initializer="identity", name="first")
+        self.same = keras.Sequential([same(name="same")], name="branch")
+        self.in_place = in_place
+        self.used_before = used_before
+        self(X)
+        self.compile(keras.optimizers.SGD(RATE), "mse")
+
+    def call(self, x):
+        hidden = self.first(x)
+        skip = ops.tanh(hidden)
+        x = self.same(hidden)
+        if self.used_before:
+            skip = skip + ops.tanh(x)
+        if not self.in_place:
+            return (x + skip) * 3
+        x += skip
+        x *= 3
+        return x
+
+
+@pytest.mark.quick
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("filters", [None, "same"])
+@pytest.mark.parametrize("same", [lambda name: layers.Dropout(0.0, name=name), layers.Flatten])
+def test_a_residual_add_in_place_records_what_the_plain_add_does(same, filters):
+    def results(model):
+        probed = probe(model, X, X, filters=filters)
+        with tap(model, filters, gradients=True) as queue:
+            model.train_on_batch(X, X)
+        return probed, *queue, dict(enumerate(model.get_weights()))
+
+    expected = results(Residual(same, in_place=False))
+    for ours, theirs in zip(results(Residual(same, in_place=True)), expected, strict=True):
+        assert set(ours) == set(theirs)
+        all_close([ours[name] for name in theirs], theirs.values())
 
 
 class Keeps(keras.Layer):
@@ -339,12 +380,14 @@ def test_an_output_that_its_layer_keeps_has_the_right_gradient_under_work_in_pla
 
 @pytest.mark.backends("torch")
 @pytest.mark.parametrize("changed", [0, 1])
-@pytest.mark.parametrize("case", ["input", "input behind frozen", "kept behind frozen"])
+@pytest.mark.parametrize("case", ["used before", "input behind frozen", "kept behind frozen"])
 def test_work_in_place_that_allows_no_right_gradient_is_refused(case, changed):
     if case.startswith("kept"):
         model = KeptName(changed, trainable=False)
+    elif case == "used before":
+        model = Residual(layers.Identity, in_place=True, used_before=True)
     else:
-        model = TwoNames(layers.Identity(name="same"), changed, trainable=case == "input")
+        model = TwoNames(layers.Identity(name="same"), changed, trainable=False)
     weights = model.get_weights()
     with (
         pytest.raises(OutfeedError, match=r"'same'.* shares its memory"),

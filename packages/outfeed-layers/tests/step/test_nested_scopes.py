@@ -7,7 +7,19 @@ from keras import layers, ops
 
 from outfeed_layers import Outfeed, OutfeedError, OutfeedQueue, OutfeedWarning, probe, tap
 
-from ..support import RATE, WEIGHTS, X, Y, all_close, classifier, close, compiling_backends, replay
+from ..support import (
+    BACKEND,
+    JIT,
+    RATE,
+    WEIGHTS,
+    X,
+    Y,
+    all_close,
+    classifier,
+    close,
+    compiling_backends,
+    replay,
+)
 
 SEQUENCES = X[:6].reshape(2, 3, 5)
 CANNOT_LEAVE = "inside a loop, branch, rematerialised block"
@@ -87,29 +99,53 @@ def test_a_layer_shared_with_a_loop_is_recorded_outside_it(loop_first):
     close(record["dense"], SEQUENCES[:, 0] @ model.get_weights()[0])
 
 
-def test_layers_deep_in_a_loop_are_refused_unless_the_loop_is_recorded():
+def test_layers_deep_in_a_loop_are_named_and_the_others_recorded():
     body = keras.Sequential([layers.Dense(2, name="deep")], name="body")
     each = layers.TimeDistributed(body, name="each")
     model = keras.Sequential([keras.Input((3, 5)), each, layers.Dense(1, name="last")])
-    with pytest.raises(OutfeedError, match="Add 'each' to `filters`"):
-        probe(model, SEQUENCES, filters=layers.Dense)
+    with pytest.warns(OutfeedWarning, match="'each/body/deep' .* Add 'each' to `filters`"):
+        assert list(probe(model, SEQUENCES, filters=layers.Dense)) == ["x", "last", "y_pred"]
     with pytest.warns(OutfeedWarning, match="`probe` leaves out 'each/body/deep' in the loop"):
         assert list(probe(model, SEQUENCES)) == ["x", "each", "last", "y_pred"]
 
 
-@compiling_backends
-def test_a_shared_layer_with_a_call_that_cannot_be_recorded_is_refused():
-    class Twice(Rematerialised):
-        def call(self, x):
-            return self.inner(super().call(x))
+class Twice(Rematerialised):
+    """Calls its inner layer through a wrapper that it keeps, and then directly."""
 
-    model = classifier(Twice())
-    with (
-        pytest.warns(OutfeedWarning, match="out 'inner'"),
-        pytest.raises(OutfeedError, match="One call of the shared layer 'inner'"),
-        tap(model),
-    ):
-        model.predict_on_batch(X)
+    def __init__(self, wrap):
+        super().__init__()
+        self.wrapped = wrap(lambda x: self.inner(x))
+
+    def call(self, x):
+        return self.inner(self.wrapped(x))
+
+
+@compiling_backends
+@pytest.mark.parametrize("look", ["step", "call", "probe"])
+@pytest.mark.parametrize("wrap", [keras.remat, JIT], ids=["remat", "jit"])
+def test_a_shared_layer_is_not_numbered_without_its_calls_in_an_earlier_trace(wrap, look):
+    if (BACKEND, wrap) == ("jax", JIT) and look != "step":
+        pytest.skip("outside a compiled step, `jax.jit` runs an earlier trace with no Python")
+    model = classifier(Twice(wrap), optimizer=keras.optimizers.SGD(0.0))
+    run = {"step": lambda: model.train_on_batch(X[:8], Y[:8]), "call": lambda: model(X[:8])}
+
+    def records(filters):
+        if look == "probe":
+            return [probe(model, X[:8], Y[:8], filters=filters)]
+        with tap(model, filters, gradients=look == "step") as queue:
+            run[look]()
+            run[look]()
+        return list(queue)
+
+    model(X[:8])
+    run["step"]()
+    with pytest.warns(OutfeedWarning, match="out 'inner'"):
+        taken = records(None)
+    for record in taken:
+        assert not [name for name in record if "inner" in name]
+        close(record["block"], replay()[0][0]["hidden"])
+    with pytest.raises(OutfeedError, match=f"'inner' .* {CANNOT_LEAVE}"):
+        records("inner")
 
 
 def test_an_outfeed_in_a_cell_is_refused():

@@ -47,9 +47,11 @@ def wrong_type(description: object) -> str:
 class Guard:
     """What a probe on a layer's output needs if later code changes that output in place."""
 
-    others: Any  # The layer's inputs and its other outputs, whose memory the output may share.
+    inputs: Any  # The layer's inputs, whose memory the output may share.
+    siblings: Any  # Its other outputs, likewise.
     on_unknown_gradient: Callable[[], None]  # Called if the output's gradient cannot be known.
     on_harm: Callable[[], None]  # Called if the probe would change the weights' gradients.
+    after_forward: list[Callable[[], None]]  # Each is called whenever the model has returned.
     until_step_ends: "ExitStack[bool | None]"
 
 
@@ -58,6 +60,7 @@ class Training:
     """What a backend has seen of training, wherever it ran."""
 
     has_run: bool = False
+    may_have_run: bool = False  # The weights were set in a way that loading them can take too.
     steps: int = 0  # The optimizer's steps, on a backend that can count them.
 
 
@@ -114,6 +117,9 @@ class Tensors(Protocol):
 
     def reseeded(self, scope: Any, trace: int) -> AbstractContextManager[None]:
         """Gives the step that is traced in it random numbers that its other traces do not draw."""
+
+    def retracing(self) -> AbstractContextManager[None]:
+        """A context in which a function that was traced earlier runs its Python again."""
 
     def aside(self) -> AbstractContextManager[None]:
         """A context that leaves the backend's own random state as it was."""

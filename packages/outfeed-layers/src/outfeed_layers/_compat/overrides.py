@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -25,7 +26,7 @@ def overridden(instance: Any, name: str, value: Any) -> Iterator[None]:
 class ClassPatch:
     """A context in which a class has `wrap(method)` for a method. Threads may overlap in it."""
 
-    def __init__(self, owner: type, name: str, wrap: Wrap) -> None:
+    def __init__(self, owner: type | ModuleType, name: str, wrap: Wrap) -> None:
         self._owner = owner
         self._name = name
         self._original = vars(owner)[name]

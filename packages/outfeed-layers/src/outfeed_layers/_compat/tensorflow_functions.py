@@ -3,7 +3,13 @@
 import copy
 from typing import Any
 
-from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.eager.polymorphic_function import atomic_function, polymorphic_function
+
+Function = polymorphic_function.Function  # The class of what `tf.function` returns.
+
+
+def untraced_copy(function: Any) -> Any:
+    return function._clone(None)
 
 
 def functions_of(graph: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from outfeed_layers._errors import listing
 from outfeed_layers._health.causes import EARLY_RULES, RULES
 from outfeed_layers._health.causes.cause import Cause, Level
 from outfeed_layers._health.evidence.case import Case
@@ -49,7 +50,21 @@ def diagnose(case: Case) -> Diagnosis:
         message = f"{verdict.text} No cause was found. Ruled out: {'; '.join(checked)}."
         remedy = "Look at the page for the layer where the activations or gradients go wrong."
         findings = [Finding("unexplained", None, message, remedy, {"ruled_out": checked})]
-    return Diagnosis(verdict, findings, checked, not_checked)
+    return Diagnosis(_with_scope(case, verdict, findings), findings, checked, not_checked)
+
+
+def _with_scope(case: Case, verdict: Verdict, findings: list[Finding]) -> Verdict:
+    """Say so if the verdict is on one output and all the findings are on others."""
+    others = {head.name for head in case.heads if head.name and head.name != verdict.output}
+    layers = [each.layer for each in findings]
+    if verdict.output is None or not others.issuperset(layers):
+        return verdict
+    named = listing(dict.fromkeys(filter(None, layers)))
+    note = (
+        f"The findings are about {named}, and none is about {verdict.output!r}. Fix them first, "
+        "and check again."
+    )
+    return replace(verdict, text=f"{verdict.text} {note}")
 
 
 def _without_steps(case: Case, verdict: Verdict) -> Diagnosis:

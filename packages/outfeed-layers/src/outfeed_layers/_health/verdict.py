@@ -1,7 +1,7 @@
 """Whether the run has failed, going by its losses and its predictions alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from outfeed_layers._health.evidence.case import Case
@@ -33,6 +33,7 @@ class Verdict:
     failure: Failure | None = None
     is_weak: bool = False  # It has learnt something, but there are signs that it could do better.
     may_improve: bool = False  # It is not known to fit its training data well.
+    output: str | None = None  # The one of several outputs that the text names.
 
 
 def judge(case: Case) -> Verdict:
@@ -52,6 +53,12 @@ def judge(case: Case) -> Verdict:
 
 def _failed(failure: Failure, reason: str) -> Verdict:
     return Verdict(f"The run failed: {reason}", failure, is_weak=True, may_improve=True)
+
+
+def _worst_output_failed(case: Case, failure: Failure, predicate: str) -> Verdict:
+    output = case.head.name if case.head and len(case.heads) > 1 else None
+    subject = f"the output {output!r}" if output else "the model"
+    return replace(_failed(failure, f"{subject} {predicate}"), output=output)
 
 
 def _reliable_score(case: Case) -> Score | None:
@@ -125,9 +132,10 @@ def _constant(case: Case) -> Verdict | None:
         no_better = score.loss_skill < LEAST_LOSS_SKILL and score.skill < 0.3
         if no_better or (score.skill < 0.02 and not score.loss_skill > 0.1):
             measure = "" if score.guesses is None else f" It has {score} on its training data."
-            return _failed(
+            return _worst_output_failed(
+                case,
                 "constant",
-                f"{_subject(case)} is no better than always predicting the same. Its loss is "
+                "is no better than always predicting the same. Its loss is "
                 f"{score.loss:.3g}, and a constant gives {score.constant_loss:.3g}.{measure}",
             )
         return None
@@ -160,9 +168,10 @@ def _poor(case: Case) -> Verdict | None:
     if reference.best - score.skill > margin and 1 - score.skill > 1.5 * (1 - reference.best):
         is_regression = score.targets is not None and score.targets.task == "values"
         theirs = f"{reference.best:.2f}" if is_regression else f"{reference.best_accuracy:.0%}"
-        return _failed(
+        return _worst_output_failed(
+            case,
             "poor",
-            f"{_subject(case)} has {score} on its training data, where {reference.best_name} "
+            f"has {score} on its training data, where {reference.best_name} "
             f"reaches {theirs} on rows that it has not seen.",
         )
     return None
@@ -186,9 +195,10 @@ def _unfinished(case: Case) -> Verdict | None:
     has_signal = case.reference is None or case.reference.best > 0.1
     generalises = held_out[-1] == min(held_out) if held_out else has_signal
     if losses[0] > 0.8 * case.constant_loss and losses[-1] < 0.95 * earlier and generalises:
-        return _failed(
+        return _worst_output_failed(
+            case,
             "poor",
-            f"{_subject(case)} has only {score} on its training data, and its loss was still "
+            f"has only {score} on its training data, and its loss was still "
             f"falling, from {earlier:.3g} to {losses[-1]:.3g} in the last third of the run.",
         )
     return None
@@ -264,8 +274,3 @@ def _summary(case: Case, score: Score | None) -> str:
     if math.isfinite(case.constant_loss):
         text += f" Always predicting the same gives {case.constant_loss:.3g}."
     return text
-
-
-def _subject(case: Case) -> str:
-    has_several = len(case.heads) > 1 and case.head is not None and case.head.name
-    return f"the output {case.head.name!r}" if has_several and case.head else "the model"

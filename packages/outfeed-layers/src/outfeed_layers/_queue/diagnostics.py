@@ -14,6 +14,7 @@ class Diagnostics:
         self.missed: str | None = None  # Why a value offered since the last record was lost.
         self.gap: str | None = None  # Why records are missing. The next read raises this.
         self.missed_fit = False  # Whether `fit` has run a step that was not wrapped for it.
+        self.saw_own_step = False  # Whether a training step other than Keras's own has run.
         self.offered: dict[str, None] = {}  # The names that were compared with the filters.
         self.warnings: list[str] = []
         self._aloud = aloud

@@ -12,6 +12,7 @@ from outfeed_layers._compat import keras_layers
 from outfeed_layers._compat.overrides import overridden
 from outfeed_layers._errors import OutfeedError, Unrecordable, listing
 from outfeed_layers._queue.state import QueueState
+from outfeed_layers._record import Phase
 from outfeed_layers._step import attention, layer_hook
 from outfeed_layers._step.names import named_leaves, with_leaves
 from outfeed_layers._step.recorder import Recorder, StepObserver, Wanted
@@ -39,6 +40,10 @@ class Observer(StepObserver):
         self._filters = filters
         self._complete = False
         self._ran: set[int] = set()
+        self._phases_run: set[Phase] = set()
+        # By phase, the names that an eager step computed in a compiled function.
+        # Later steps reuse that function's trace, and so do not see those calls again.
+        self._in_functions: dict[Phase, set[str]] = {}
         self._hooked: list[Any] = []
         self._traces_running = 0
         self._weights_seen = False
@@ -116,12 +121,14 @@ class Observer(StepObserver):
 
     def after(self, layer: Any, inputs: Any, outputs: Any, recorder: Recorder) -> Any:
         """Record a layer's outputs, and return what the model should go on with."""
+        if layer is self._model:
+            recorder.end_forward()
         if layer is self._model and self.wanted.batch:
             return self.record("y_pred", outputs, recorder, gradient=False)
         if (named := self.layers.get(id(layer))) is None:
             return outputs
         if recorder.loops:
-            self._skip_loop(recorder.loops[0], [named])
+            self._skip_loop(recorder.loops[0], [named], is_shared=True)
             return outputs
         self._ran.add(id(layer))
         leaves = [leaf for _, leaf in named_leaves("", outputs)]
@@ -151,11 +158,14 @@ class Observer(StepObserver):
         leaves = []
         for index, (leaf_name, leaf) in enumerate(named):
             siblings = [other for _, other in named[:index] + named[index + 1 :]]
-            others = None if inputs is None else [inputs, *siblings]
+            others = None if inputs is None else (inputs, siblings)
             leaves.append(
                 self._record_tensor(leaf_name, leaf, others, recorder, gradient, move_channels)
             )
         return with_leaves(value, iter(leaves)) if gradient else value
+
+    def needs_retracing(self, recorder: Recorder) -> bool:
+        return not self.on_demand and (recorder.is_traced or recorder.phase not in self._phases_run)
 
     def begin_step(self, recorder: Recorder) -> None:
         for name, leaf in named_leaves("", recorder.batch) if self.wanted.batch else ():
@@ -166,14 +176,12 @@ class Observer(StepObserver):
                 self.leave_out(f"{name!r}, which {reason}")
 
     def end_step(self, recorder: Recorder) -> None:
-        for (queue, name), reason in recorder.left_out.items():
-            # The recorded calls would get the numbers of those that were left out.
-            if queue is self.queue and recorder.holds(queue, name):
-                self.refuse(
-                    f"One call of the shared layer {name!r} {reason} Leave {name!r} out with "
-                    "`filters`.",
-                    f"a call of {name!r}, which {reason}",
-                )
+        # A shared layer's other calls would get the numbers of those that were left out.
+        left_out = {name for queue, name in recorder.left_out if queue is self.queue}
+        recorder.discard(self.queue, left_out | self._in_functions.get(recorder.phase, set()))
+        self._phases_run.add(recorder.phase)
+        if recorder.phase == "train" and not recorder.is_stock_step:
+            self.queue.diagnostics.saw_own_step = True
         if (
             self.wanted.batch
             and recorder.phase == "train"
@@ -312,13 +320,19 @@ class Observer(StepObserver):
         if self.wanted.batch and name.partition("/")[0] in _BATCH_NAMES:
             self.leave_out(what)
         elif self._filters is None:
-            recorder.left_out[self.queue, name] = reason
+            recorder.left_out.add((self.queue, name))
+            if tensors.tracing() and not recorder.is_traced:
+                self._in_functions.setdefault(recorder.phase, set()).add(name)
             self.leave_out(what)
         else:
             self.refuse(f"The output of {name!r} {reason}", what)
 
-    def _skip_loop(self, loop: Any, inside: list[NamedLayer]) -> None:
-        """Chosen layers that run in a loop are an error, unless the loop itself is recorded."""
+    def _skip_loop(self, loop: Any, inside: list[NamedLayer], *, is_shared: bool = False) -> None:
+        """Leave out the chosen layers that run in a loop.
+
+        If one `is_shared` with the outside, its record from there could pass for the loop's calls.
+        That is an error, unless the loop has a record of its own.
+        """
         is_recorded = self._filters is None or id(loop) in self.layers
         if is_recorded:
             inside = [named for named in inside if not self._is_recorded_with(loop, named)]
@@ -328,11 +342,13 @@ class Observer(StepObserver):
             f"{listing(named.key for named in inside)} in the loop of {loop.name!r}, because "
             "values cannot leave a compiled loop."
         )
+        remedy = f"Add {loop.name!r} to `filters` to record its output, or narrow the filter."
         if is_recorded:
             self.leave_out(f"{what} It records the output of {loop.name!r}.")
-        else:
-            remedy = f"Add {loop.name!r} to `filters` to record its output, or narrow the filter."
+        elif is_shared:
             self.refuse(f"{self.caller} cannot record {what} {remedy}", what)
+        else:
+            self.leave_out(f"{what} {remedy}")
 
     def _is_recorded_with(self, loop: Any, named: NamedLayer) -> bool:
         """Whether the layer is the body of a loop, so that the loop's output stands for its own."""

@@ -69,6 +69,10 @@ class StepObserver:
     def hooked(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def needs_retracing(self, recorder: "Recorder") -> bool:
+        """Whether it has to see the layers' calls in functions that were traced earlier."""
+        return False
+
     def begin_step(self, recorder: "Recorder") -> None: ...
 
     def end_step(self, recorder: "Recorder") -> None: ...
@@ -123,6 +127,8 @@ class Recorder:
         self, step: StepInfo, known: Collection[QueueState], listening: Collection[QueueState]
     ) -> None:
         self.phase = step.phase
+        self.is_stock_step = step.whole_backward
+        self.is_traced = tensors.tracing()
         self.known = known
         self.listening = listening
         self.batch: dict[str, Any] | None = None  # Known in Keras's steps only.
@@ -131,7 +137,7 @@ class Recorder:
         self.loss_scales = LossScales()
         self.update_flags: dict[QueueState, Any] = {}
         self.sent: set[QueueState] = set()
-        self.left_out: dict[tuple[QueueState, str], Unrecordable] = {}  # By queue and name.
+        self.left_out: set[tuple[QueueState, str]] = set()  # Queues and names.
         self.loops: list[Any] = []  # The RNN and TimeDistributed layers that are running.
         # Two numbers for each running functional model: its start on `clock`, and the place of
         # its current call in the user's code.
@@ -143,6 +149,7 @@ class Recorder:
         self._at_once: dict[QueueState, bool] = {}
         self._probes: list[_Probe] = []
         self._scope: Any = None
+        self._after_forward: list[Callable[[], None]] = []
         self._until_step_ends = ExitStack()
 
     @property
@@ -161,13 +168,24 @@ class Recorder:
         self.state = state
         token = _CURRENT.set(self)
         try:
-            with nullcontext() if trace is None else tensors.reseeded(self._scope, trace):
+            with ExitStack() as stack:
+                if trace is not None:
+                    stack.enter_context(tensors.reseeded(self._scope, trace))
+                observers = (queue.observer for queue in self.listening if queue.observer)
+                if any(observer.needs_retracing(self) for observer in observers):
+                    stack.enter_context(tensors.retracing())
                 if data is not None and self.listening:
                     self._begin(data)
                 yield self
         finally:
             _CURRENT.reset(token)
+            self._after_forward.clear()
             self._until_step_ends.close()
+
+    def end_forward(self) -> None:
+        """Tell the probes that a tapped model has returned."""
+        for callback in self._after_forward:
+            callback()
 
     def add(
         self, queue: QueueState, name: str, tensor: Any, kind: Kind = Kind.VALUE, scale: Any = None
@@ -182,6 +200,13 @@ class Recorder:
     def add_computed(self, queue: QueueState, name: str, tensor: Any, kind: Kind) -> None:
         """Keep a tensor that nothing else holds, and that therefore needs no copy."""
         self._entries[queue][name] = _Entry(name, kind, self.detach(tensor))
+
+    def discard(self, queue: QueueState, names: Collection[str]) -> None:
+        """Forget every call that was added under one of the names, and its gradients."""
+        entries = self._entries[queue]
+        calls = {key for key, entry in entries.items() if entry.offered_as in names}
+        for key in calls | {key for key, entry in entries.items() if entry.gradient_of in calls}:
+            del entries[key]
 
     def holds(self, queue: QueueState, name: str | None = None) -> bool:
         entries = self._entries.get(queue, {})
@@ -201,12 +226,13 @@ class Recorder:
         name: str,
         tensor: Any,
         derived: tuple[Any, Callable[[Any], Any]] | None = None,
-        others: Any = None,
+        others: tuple[Any, Any] | None = None,
     ) -> Any:
         """A stand-in for the tensor, which records the gradient of the value just added as `name`.
 
         If that value is not the tensor itself, `derived` holds the value, and a function that turns
-        the tensor's gradient into the value's. For a layer's output, `others` are as in `Guard`.
+        the tensor's gradient into the value's. For a layer's output, `others` are the layer's
+        inputs and its other outputs.
         """
         probe = _Probe(queue, name, derived[0] if derived else self.detach(tensor))
         self._probes.append(probe)
@@ -223,7 +249,11 @@ class Recorder:
         guard = None
         if others is not None:
             guard = Guard(
-                others, probe.refuse_shared_memory, probe.refuse_frozen, self._until_step_ends
+                *others,
+                probe.refuse_shared_memory,
+                probe.refuse_frozen,
+                self._after_forward,
+                self._until_step_ends,
             )
         return tensors.probe(tensor, self._anchor_for(queue, tensor), report, guard)
 

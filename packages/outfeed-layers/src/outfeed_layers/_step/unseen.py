@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from outfeed_layers._backends import tensors
-from outfeed_layers._compat import keras_layers, keras_optimizers
+from outfeed_layers._compat import keras_optimizers
 from outfeed_layers._queue.state import QueueState
 
 _REMEDY = (
@@ -18,7 +18,8 @@ _REMEDY = (
 
 
 @contextmanager
-def noting_unseen_steps(model: Any, queue: QueueState) -> Iterator[None]:
+def noting_unseen_steps(model: Any, queue: QueueState, *, needs_training: bool) -> Iterator[None]:
+    """`needs_training` says whether the tap asks for something that only training gives."""
     if "train" not in queue.options.phases or tensors.tracing():
         yield
         return
@@ -32,11 +33,17 @@ def noting_unseen_steps(model: Any, queue: QueueState) -> Iterator[None]:
     if queue.diagnostics.missed_fit:
         return
     # A step of the user's own may call its optimizer several times.
-    if training.steps > seen and (not seen or keras_layers.has_stock_step(model)):
+    if training.steps > seen and (not seen or not queue.diagnostics.saw_own_step):
         queue.diagnostics.note_gap(
             f"The optimizer took {training.steps} steps during the tap, which saw {seen}. {_REMEDY}"
         )
     elif training.has_run and not seen:
         queue.diagnostics.note_gap(
             f"The model was updated during the tap, which saw no training step. {_REMEDY}"
+        )
+    elif training.may_have_run and not seen:
+        report = queue.diagnostics.note_gap if needs_training else queue.diagnostics.warn_once
+        report(
+            "The weights were set to new JAX arrays during the tap, which saw no training step. "
+            f"If those came from training, it was not recorded. {_REMEDY}"
         )

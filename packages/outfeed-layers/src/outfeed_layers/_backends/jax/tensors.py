@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from outfeed_layers._backends.interface import NESTED, Guard, P, R, Report, wrong_type
 from outfeed_layers._backends.jax.summary import summarise as summarise
 from outfeed_layers._backends.jax.training import watch_training as watch_training
-from outfeed_layers._compat import jax_tracers, keras_layers
+from outfeed_layers._compat import jax_caches, jax_tracers, keras_layers
 from outfeed_layers._errors import Unrecordable
 
 
@@ -102,6 +102,11 @@ def differentiate(function: Callable[[Any], Any]) -> None:
 def reseeded(scope: Any, trace: int) -> AbstractContextManager[None]:
     """Random keys are arguments of the step."""
     return nullcontext()
+
+
+def retracing() -> AbstractContextManager[None]:
+    """In an eager step, bypassing every cache would compile each operation again."""
+    return jax_caches.all_bypassed() if tracing() else jax_caches.remat_bypassed()
 
 
 def aside() -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Notices a training loop of the user's own, which ends by assigning its results to the weights.
 
-Such a loop assigns JAX arrays. `load_weights` and `set_weights` assign arrays from the host.
+Such a loop assigns JAX arrays. `load_weights` and `set_weights` assign arrays from the host. Code
+that prunes or averages the weights assigns JAX arrays too, so the sign is not certain.
 """
 
 from collections.abc import Callable, Iterator
@@ -48,7 +49,7 @@ def _watched(assign: Callable[..., Any]) -> Callable[..., Any]:
         result = assign(variable, value)
         if keras_layers.stateless_values() is None:
             for watch in _open_watches:
-                if watch.variable is variable and not watch.training.has_run:
+                if watch.variable is variable and not watch.training.may_have_run:
                     _note_assignment(watch, value)
         return result
 
@@ -60,7 +61,7 @@ def _note_assignment(watch: _Watch, value: Any) -> None:
     before = watch.first_values
     watch.first_values = after = _first_values(watch.variable)
     if isinstance(value, jax.Array) and after is not None:
-        watch.training.has_run = before is None or before.tobytes() != after.tobytes()
+        watch.training.may_have_run = before is None or before.tobytes() != after.tobytes()
 
 
 def _first_values(variable: Any) -> NDArray[Any] | None:

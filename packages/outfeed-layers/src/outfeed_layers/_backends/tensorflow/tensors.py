@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from outfeed_layers._backends.interface import NESTED, P, R, wrong_type
 from outfeed_layers._backends.tensorflow.probe import backward_pass_patches as backward_pass_patches
 from outfeed_layers._backends.tensorflow.probe import probe as probe
+from outfeed_layers._backends.tensorflow.retracing import retracing as retracing
 from outfeed_layers._backends.tensorflow.seeds import reseeded as reseeded
 from outfeed_layers._backends.tensorflow.summary import summarise as summarise
 from outfeed_layers._backends.tensorflow.training import watch_training as watch_training

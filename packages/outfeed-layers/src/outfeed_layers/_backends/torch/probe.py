@@ -60,11 +60,13 @@ def _watch_view(view: torch.Tensor, report: Report, guard: Guard | None) -> None
     if owner.is_leaf:  # A weight, which only the optimizer changes.
         _on_gradient(view, report)
         return
+    is_ambiguous = _has_repeats(view, owner) or bool(guard and _is_shared(view, guard.siblings))
+    if guard and not is_ambiguous and _is_shared(view, guard.inputs):
+        _watch_returned_input(view, report, guard)
+        return
     was_changed = _change_detector(view)
-    is_shared = _is_shared(view, guard) or _has_repeats(view, owner)
+    part_of = _view_taker(view)
     on_unknown_gradient = guard.on_unknown_gradient if guard else None
-    owner_layout = owner.shape, owner.stride()
-    layout = view.shape, view.stride(), view.storage_offset() - owner.storage_offset()
 
     def at_view(gradient: torch.Tensor, backward_pass: Hashable) -> None:
         if not was_changed():
@@ -73,14 +75,74 @@ def _watch_view(view: torch.Tensor, report: Report, guard: Guard | None) -> None
     def at_owner(gradient: torch.Tensor, backward_pass: Hashable) -> None:
         if not was_changed():
             return
-        if is_shared and on_unknown_gradient:
+        if is_ambiguous and on_unknown_gradient:
             on_unknown_gradient()
         else:
-            whole = gradient.new_empty_strided(*owner_layout).copy_(gradient)
-            report(whole.as_strided(*layout), backward_pass)
+            report(part_of(gradient), backward_pass)
 
     _on_gradient(view, at_view)
     _on_gradient(owner, at_owner)
+
+
+def _watch_returned_input(view: torch.Tensor, report: Report, guard: Guard) -> None:
+    """For a layer that returns its input or a view of it, as `Dropout` does in inference.
+
+    The owner's gradient includes the input's other uses, so it is read at the operation in place.
+    If the output was also used before that, it is not known which of the two names was changed.
+    """
+    owner = torch_autograd.owner_of(view)
+    edge = owner.grad_fn, owner.output_nr
+    was_changed = _change_detector(view)
+    part_of = _view_taker(view)
+    on_unknown_gradient = guard.on_unknown_gradient
+    gradients: list[torch.Tensor] = []  # Of the uses before the change, and of those after it.
+    is_change_hooked = False
+
+    def hook_change() -> None:
+        nonlocal is_change_hooked
+        if not is_change_hooked and (found := _first_change(owner, edge)):
+            node, place = found
+            node.register_hook(functools.partial(at_change, place))
+            is_change_hooked = True
+
+    def at_change(place: int, at_inputs: tuple[Any, ...], at_outputs: Any) -> None:
+        if at_inputs[place] is not None:
+            gradients.append(part_of(at_inputs[place]))
+
+    def at_owner(_: torch.Tensor, backward_pass: Hashable) -> None:
+        if len(gradients) > 1 or (was_changed() and not is_change_hooked):
+            gradients.clear()
+            on_unknown_gradient()
+        elif gradients:
+            report(gradients.pop(), backward_pass)
+
+    def at_view(gradient: torch.Tensor, backward_pass: Hashable) -> None:
+        if was_changed():
+            gradients.append(gradient)
+        else:
+            report(gradient, backward_pass)
+
+    guard.after_forward.append(hook_change)
+    _on_gradient(view, at_view)
+    _on_gradient(owner, at_owner)
+
+
+def _first_change(owner: torch.Tensor, edge: tuple[Any, int]) -> tuple[Any, int] | None:
+    """The node of the first operation in place since `edge`, and its input that leads there."""
+    node: Any = owner.grad_fn
+    while node is not None and node is not edge[0] and node.next_functions:
+        if edge in node.next_functions:
+            return node, node.next_functions.index(edge)
+        node = node.next_functions[0][0]  # An operation in place changes its first argument.
+    return None
+
+
+def _view_taker(view: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that takes the view's part out of a gradient of its owner."""
+    owner = torch_autograd.owner_of(view)
+    owner_layout = owner.shape, owner.stride()
+    layout = view.shape, view.stride(), view.storage_offset() - owner.storage_offset()
+    return lambda whole: whole.new_empty_strided(*owner_layout).copy_(whole).as_strided(*layout)
 
 
 def _watch_other_names(
@@ -91,7 +153,7 @@ def _watch_other_names(
     Work in place while another name is alive would then give the weights wrong gradients.
     """
     was_changed = _change_detector(tensor)
-    is_shared = _is_shared(tensor, guard)
+    is_shared = _is_shared(tensor, [guard.inputs, guard.siblings])
     on_harm = guard.on_harm
     changed_when_freed: list[bool] = []
     owner = weakref.ref(
@@ -127,8 +189,8 @@ def _change_detector(tensor: torch.Tensor) -> Callable[[], bool]:
     return lambda: torch_autograd.changes_in_place(memory) != changes
 
 
-def _is_shared(tensor: torch.Tensor, guard: Guard | None) -> bool:
-    others = keras.tree.flatten(guard.others) if guard else ()
+def _is_shared(tensor: torch.Tensor, nest: Any) -> bool:
+    others = keras.tree.flatten(nest)
     address = _address(tensor) if others else None
     return bool(address) and any(_address(other) == address for other in others)
 

@@ -104,6 +104,11 @@ def reseeded(scope: Any, trace: int) -> AbstractContextManager[None]:
     return nullcontext()
 
 
+def retracing() -> AbstractContextManager[None]:
+    """A compiled function notices by itself that a layer has been hooked."""
+    return nullcontext()
+
+
 def aside() -> AbstractContextManager[None]:
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     forked: AbstractContextManager[None] = torch.random.fork_rng(devices)
