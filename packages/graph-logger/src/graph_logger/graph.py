@@ -197,7 +197,7 @@ class Holder:
     """A line of code whose tensors were held at the peak of memory.
 
     Attributes:
-        module: The module that ran it. A `*` stands for the indices of several like modules.
+        module: The module that ran it. A `*` stands for the indices of several similar modules.
         source: "file:line", or empty if no line of the model made the tensors.
         phase: "forward", "backward", "recompute" (by a checkpoint) or "optimizer".
         bytes: How much it held.

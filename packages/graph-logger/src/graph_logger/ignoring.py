@@ -8,7 +8,7 @@ from graph_logger.errors import ArgumentTypeError
 from graph_logger.graph import Finding, Graph
 
 CAUSES = ("detached_path", "lost_edge")
-"""The kinds of finding that are warnings only for as long as they starve a parameter."""
+"""The kinds of finding that are warnings only if they cost a parameter its gradient."""
 
 
 def checked_patterns(ignore: str | Iterable[str]) -> tuple[str, ...]:
@@ -25,7 +25,7 @@ def checked_patterns(ignore: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def remaining(graph: Graph, patterns: tuple[str, ...]) -> tuple[Finding, ...]:
-    """The findings that no pattern matches. A cause of ignored ones alone becomes a note."""
+    """The findings that no pattern matches. One that only causes ignored ones becomes a note."""
     kept = [f for f in graph.findings if not any(_matches(f, pattern) for pattern in patterns)]
     starved = starved_nodes(graph, kept)
     excused = starved_nodes(graph, graph.findings) - starved

@@ -1,4 +1,4 @@
-"""`cond` and its kin need the compiler, which a recording pauses."""
+"""`cond` and the other control-flow ops need the compiler, which a recording pauses."""
 
 import contextlib
 import subprocess

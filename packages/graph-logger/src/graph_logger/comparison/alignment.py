@@ -26,10 +26,12 @@ def align(a: Sequence[Hashable], b: Sequence[Hashable]) -> Pairs:
     x, y = [shared[a[i]] for i in places_a], [shared[b[j]] for j in places_b]
     pairs = _longest(x, y, _MAX_STEPS + _STEPS_PER_ITEM * (len(x) + len(y)))
     if pairs is None:
-        pairs, count = [], max(len(x), len(y)) // _PIECE + 1
+        pairs = []
+        count = max(len(x), len(y)) // _PIECE + 1
         for piece in range(count):
             i, j = piece * len(x) // count, piece * len(y) // count
-            xs, ys = x[i : (piece + 1) * len(x) // count], y[j : (piece + 1) * len(y) // count]
+            xs = x[i : (piece + 1) * len(x) // count]
+            ys = y[j : (piece + 1) * len(y) // count]
             pairs += [(i + p, j + q) for p, q in _longest(xs, ys, _MAX_STEPS) or ()]
     return [(places_a[i], places_b[j]) for i, j in pairs]
 
@@ -42,7 +44,8 @@ def _longest(a: list[int], b: list[int], steps: int) -> Pairs | None:
     if len(a) > len(b):
         swapped = _longest(b, a, steps)
         return None if swapped is None else [(i, j) for j, i in swapped]
-    excess, unreached = len(b) - len(a), (-1, None)
+    excess = len(b) - len(a)
+    unreached = (-1, None)
     reached: dict[int, tuple[int, _Path | None]] = {}
     left_out = 0
     while reached.get(excess, unreached)[0] < len(b):
@@ -63,7 +66,8 @@ def _longest(a: list[int], b: list[int], steps: int) -> Pairs | None:
         if steps < 0:
             return None
         left_out += 1
-    pairs, path = [], reached[excess][1]
+    pairs = []
+    path = reached[excess][1]
     while path is not None:
         i, j, length, path = path
         pairs += [(i + k, j + k) for k in reversed(range(length))]

@@ -132,7 +132,7 @@ def _pair_module(old: list[Node], new: list[Node], shapes: bool) -> Pairs:
     by_op = align(ops_a, ops_b)
     if all(a[i] == b[j] for i, j in by_op):
         return by_op
-    # Of two like ops side by side, the wrong one may have been paired. So also try pairing the
+    # Of two equal ops side by side, the wrong one may have been paired. So also try pairing the
     # unchanged nodes first, and the rest in the gaps between them.
     by_state: Pairs = []
     i = j = 0
@@ -167,7 +167,7 @@ def _state(node: Node, shapes: bool) -> str:
 
 
 def _hides_numbers(node: Node) -> bool:
-    """An input's values are the batch's, and `x.to(float)` names a dtype."""
+    """Whether an op's arguments leave out a number. In `x.to(float)` the word is a dtype."""
     return node.kind == "op" and node.op != "to" and bool(_LEFT_OUT.search(node.arguments))
 
 

@@ -54,9 +54,9 @@ def compare(a: nn.Module, b: nn.Module, /, *args: Any, **kwargs: Any) -> Graph:
 
     values = [value for old, _ in outputs for value in first.values[old.id] if value]
     has_few = any(value.numbers.numel() < FEW_ELEMENTS for value in values)
-    reset = _with_other_arguments(first.graph, second.graph)
+    reconfigured = _with_other_arguments(first.graph, second.graph)
     for seed in range(_NOISY_PASSES_FOR_FEW if has_few else 1):
-        if reset or _differing(first, second, outputs, amplitude):
+        if reconfigured or _differing(first, second, outputs, amplitude):
             passes.add_noise(first, a, inputs_a, amplitude, seed)
     differing = _differing(first, second, outputs, amplitude)
 
@@ -67,7 +67,9 @@ def compare(a: nn.Module, b: nn.Module, /, *args: Any, **kwargs: Any) -> Graph:
     graph.occasion = f"compared with {first.graph.name}"
     graph.findings = tuple(replace(finding, severity="note") for finding in graph.findings)
     # A later norm can hide another setting from the outputs, for this input and these weights.
-    suspects = [node for node in reset if node in matching.differing and node not in matching.equal]
+    suspects = [
+        node for node in reconfigured if node in matching.differing and node not in matching.equal
+    ]
     if differing:
         ends = [new.id for _, new in differing]
         matching.equal.difference_update(ends)
@@ -131,7 +133,7 @@ def _differing(
 
 
 def _first_to_part(first: Pass, second: Pass, matching: Matching, outputs: list[int]) -> int:
-    """The first node from which on the second model has nothing that the first one has.
+    """The first node that differs, and after which no tensor is equal in both models.
 
     A node with no equal is no evidence by itself: it may be inside another way of computing the
     same thing. It is cleared if a tensor that both models have is computed from it.
@@ -148,13 +150,13 @@ def _first_to_part(first: Pass, second: Pass, matching: Matching, outputs: list[
             matters.update(sources[node.id])
         is_evidence = node.id in matching.equal and _is_informative(node, second)
         if is_evidence or (node.id in cleared and node.id not in matching.equal):
-            # A residual sum can hide a branch that differs, so it clears only what has no pair.
-            hides = matching.differing if node.op in ("add", "add_") else {}
-            cleared.update(source for source in sources[node.id] if source not in hides)
+            # A residual sum can hide a small branch, so it does not clear a source that differs.
+            uncleared = matching.differing if node.op in ("add", "add_") else {}
+            cleared.update(source for source in sources[node.id] if source not in uncleared)
     bad = matters - cleared - matching.equal
     bad = {node for node in bad if any(second.values[node])} | set(outputs)
     roots = [node for node in sorted(bad) if bad.isdisjoint(sources[node])]
-    # Another way to build a mask or a table is the last suspect.
+    # A mask or a table may just be built in another way, so blame other nodes first.
     learned = learned_nodes(graph)
     culprit = next((n for n in roots if n in matching.differing or n in learned), roots[0])
 

@@ -98,7 +98,7 @@ def _counterparts(first: Pass, second: Pass) -> dict[int, int]:
     pairs: dict[int, int] = {}
     i = j = 0
     for end_a, end_b in [*align(a, b), (len(a), len(b))]:
-        if end_a - i == end_b - j:  # Gaps of other lengths hold another way of computing.
+        if end_a - i == end_b - j:  # Gaps of unequal length compute in different ways.
             pairs |= {j + step: i + step for step in range(end_a - i)}
         pairs[end_b] = end_a
         i, j = end_a + 1, end_b + 1

@@ -1,4 +1,4 @@
-"""Draws a comparison: the second graph, with what the first one had put back in and marked."""
+"""Draws a comparison: the second graph, with the removed nodes put back in and marked."""
 
 from dataclasses import replace
 from functools import cache
@@ -86,7 +86,8 @@ def _union(
         else:
             removed.setdefault(anchor, []).append(node)
     nodes: list[Node] = []
-    old_ids, new_ids = {}, {}
+    old_ids = {}
+    new_ids = {}
     for position in range(-1, len(after.nodes)):
         if position >= 0:
             new_ids[position] = len(nodes)

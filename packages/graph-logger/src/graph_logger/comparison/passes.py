@@ -16,10 +16,10 @@ from graph_logger.recorder.step_state import cloned, with_tensors
 from graph_logger.recorder.steps import Step
 from graph_logger.recorder.values import readable
 
-_MOVES = """clone contiguous cat stack concat pad getitem index_select gather where masked_fill
+_EXACT = """clone contiguous cat stack concat pad getitem index_select gather where masked_fill
 repeat repeat_interleave tile reshape flatten flip roll tril triu relu neg abs max min amax amin
 clamp round floor ceil sign one_hot setitem copy_"""
-_EXACT_OPS = frozenset(_MOVES.split())
+_EXACT_OPS = frozenset(_EXACT.split())
 """The ops that only move or select values, and so do not round."""
 
 _PERIOD = 65_537
@@ -34,7 +34,7 @@ class Value:
         numbers: The values, with zero in place of the extremes.
         extremes: Which elements are NaN (2), or infinite or at the end of their dtype (±1).
         size: The Euclidean norm of the numbers.
-        noise: How far rounding moved it in the passes that tried.
+        noise: The farthest that it moved in a pass with disturbed rounding.
     """
 
     numbers: Tensor
@@ -157,7 +157,7 @@ class _Disturber:
     def __init__(self, amplitude: float, seed: int) -> None:
         self._amplitude = amplitude
         generator = torch.Generator().manual_seed(seed)
-        # It is there twice, so that a slice from any offset holds all of it.
+        # The noise is repeated, so that a slice from any offset holds a whole period.
         self._noise = (torch.rand(_PERIOD, generator=generator, device="cpu") * 2 - 1).repeat(2)
         self._offset = 0
         self.values: dict[Step, list[Value | None]] = {}

@@ -38,7 +38,7 @@ def _has_spare_axis(column: tuple[Any, ...], row: tuple[Any, ...]) -> bool:
 
 
 def _joins_prediction_and_target(reach: Reach, node: Node) -> bool:
-    """A pairwise loss has predictions on both sides, and a table of positions on neither."""
+    """Whether exactly one operand is learned. In a pairwise loss both are."""
     tensors = [operand for operand in reach.steps[node.id].operands if isinstance(operand, tuple)]
     if len(tensors) < 2:
         return False

@@ -22,7 +22,7 @@ def _parameters(reach: Reach) -> Iterator[Finding]:
         nodes = tuple(reach.readers.get(parameter.name, ()))
         users = reach.users(parameter.name)
         learns = parameter.trainable and reach.is_training
-        # The real backward pass has the last word, if it was seen.
+        # If the real backward pass was seen, it overrules the graph.
         got_gradient = reach.context.got_gradient.get(parameter.name)
         if got_gradient or any(reach.gradient[node] for node in users):
             optimized = reach.context.optimized

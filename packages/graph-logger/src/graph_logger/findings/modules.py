@@ -8,7 +8,8 @@ from graph_logger.graph import Finding
 
 def find(reach: Reach) -> Iterator[Finding]:
     """The outermost modules of which nothing ran and nothing was read."""
-    graph, expects_a_call = reach.graph, reach.context.expects_a_call
+    graph = reach.graph
+    expects_a_call = reach.context.expects_a_call
     used = {"", *(call.module for call in graph.calls)}
     if not any(expects_a_call(m.name) for m in graph.modules if m.name not in used):
         return
@@ -25,7 +26,8 @@ def find(reach: Reach) -> Iterator[Finding]:
     fused = {node.module for node in graph.nodes if "attention" in node.op or node.op == "softmax"}
     settled = set(hidden)
     for module in graph.modules[1:]:
-        name, parent = module.name, _parent(module.name)
+        name = module.name
+        parent = _parent(module.name)
         if parent in settled or (module.type == "Dropout" and parent in fused):
             settled.add(name)
         elif name not in active and expects_a_call(name):

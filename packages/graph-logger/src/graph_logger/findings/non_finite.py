@@ -89,7 +89,8 @@ class _Forward:
         for target in [*harmed, *(node.id for node in self._nodes[-1:] if node.error)]:
             given = (edge.source for edge in self._inputs.get(target, ()))
             pending += [source for source in given if source not in self._deliberate]
-        seen, places = set(pending), dict[tuple[str, str], list[int]]()
+        seen = set(pending)
+        places = dict[tuple[str, str], list[int]]()
         pending = list(seen)
         while pending:
             node = self._nodes[pending.pop()]
@@ -111,7 +112,8 @@ class _Forward:
 
     def _is_deliberate(self, node: Node) -> bool:
         """Whether all of the node's non-finite values are a mask's, or unwritten memory."""
-        inputs, step = self._inputs.get(node.id, []), self._reach.steps[node.id]
+        inputs = self._inputs.get(node.id, [])
+        step = self._reach.steps[node.id]
         if not inputs and node.kind != "op":
             return node.non_finite == ("-inf",) or (
                 node.kind != "input" and "nan" not in node.non_finite
@@ -122,7 +124,7 @@ class _Forward:
         return "empty" in node.op or given.union(*map(self._kinds, inputs)) >= set(node.non_finite)
 
     def _causes(self, node: Node) -> set[int]:
-        """The sources that account for the node's values. None do where those begin."""
+        """The sources of the node's non-finite values. It is empty if they begin at the node."""
         inputs = self._inputs.get(node.id, [])
         if node.id not in self._deliberate:
             inputs = [edge for edge in inputs if edge.source not in self._deliberate]
@@ -130,7 +132,8 @@ class _Forward:
         return {edge.source for edge in with_nan or inputs}
 
     def _message(self, node: Node) -> str:
-        values, measurement = _spelled(node.non_finite), self._reach.steps[node.id].measurement
+        values = _spelled(node.non_finite)
+        measurement = self._reach.steps[node.id].measurement
         if measurement is not None and measurement.bad_parameters:
             return f"{values} comes from the parameter {', '.join(measurement.bad_parameters)}"
         if node.kind != "op":

@@ -40,7 +40,7 @@ class Context:
 
 
 class Reach:
-    """Answers for each node, by its id.
+    """What reaches the result of a pass. The lists are indexed by node id.
 
     Attributes:
         ends: The losses, or without one the outputs.
@@ -61,7 +61,7 @@ class Reach:
         for node in graph.nodes:
             for name in node.parameters:
                 self.readers.setdefault(name, []).append(node.id)
-        # With no output at all, nothing tells a dead end from a result.
+        # A pass with no output has no known result, so every node counts as reaching it.
         value = self.value = [not self.ends] * len(steps)
         gradient = self.gradient = [False] * len(steps)
         for end in self.ends:
@@ -88,7 +88,8 @@ class Reach:
 
     def carries_gradient(self, edge: Edge) -> bool:
         """Whether a gradient that comes down this edge goes on through its source."""
-        source, step = self.graph.nodes[edge.source], self.steps[edge.source]
+        source = self.graph.nodes[edge.source]
+        step = self.steps[edge.source]
         if edge.kind == "shape" or source.detached:
             return False
         if step.function and not step.recomputed:

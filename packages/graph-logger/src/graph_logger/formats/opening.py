@@ -7,7 +7,8 @@ _OVERVIEW_BOXES = 48
 
 def opened_to_depth(root: Box, depth: int) -> set[Box]:
     """The boxes to draw open so that `depth` levels below the top show."""
-    opened, level = {root}, [root]
+    opened = {root}
+    level = [root]
     for _ in range(depth):
         level = [child for box in level for child in box.children if child.children]
         if not level:
@@ -35,7 +36,8 @@ def opened_at_top(root: Box) -> set[Box]:
 
 def opened_around(root: Box, node: int) -> set[Box]:
     """The boxes to draw open so that this node shows."""
-    opened, box = set(), root
+    opened = set()
+    box = root
     while box.children:
         opened.add(box)
         box = next(child for child in box.children if node in child.nodes)

@@ -1,4 +1,4 @@
-"""What the drawing code in `assets/` is given: the outline as flat, ready-worded data."""
+"""What the drawing code in `assets/` is given: the outline as flat data, with its text."""
 
 import re
 from collections.abc import Iterator
@@ -76,7 +76,8 @@ class Scene:
 
     def data(self, opened: set[Box]) -> dict[str, Any]:
         """Everything to draw and describe, with `opened` as the first view."""
-        graph, changes = self._graph, self._changes
+        graph = self._graph
+        changes = self._changes
         read = {name for node in graph.nodes for name in node.parameters}
         data: dict[str, Any] = _printable(
             {
@@ -147,7 +148,8 @@ class Scene:
                 yield {"name": module.name, "detail": "never called", "facts": facts}
 
     def _box(self, box: Box) -> dict[str, Any]:
-        nodes, costs = [self._graph.nodes[node] for node in box.nodes], self._costs[box]
+        nodes = [self._graph.nodes[node] for node in box.nodes]
+        costs = self._costs[box]
         names = dict.fromkeys(name for node in nodes for name in node.parameters)
         count = sum(self._parameters[name].count for name in names)
         amounts = {name: (n, text) for name, n in costs.sums.items() if (text := costs.text(name))}

@@ -26,7 +26,8 @@ def to_svg(graph: Graph, depth: int | None = None) -> str:
 
     root = outline(graph)
     if depth is not None:
-        opened, repeats = opened_to_depth(root, depth), []
+        opened = opened_to_depth(root, depth)
+        repeats = []
     else:
         opened = opened_at_top(root)
         if not _repeats_to_show(root, opened):
@@ -34,7 +35,8 @@ def to_svg(graph: Graph, depth: int | None = None) -> str:
         repeats = _repeats_to_show(root, opened)
         if graph.nodes and graph.nodes[-1].error:
             opened |= opened_around(root, graph.nodes[-1].id)
-    wanted, opened = opened, folded_to(root, opened, MAX_BOXES)
+    wanted = opened
+    opened = folded_to(root, opened, MAX_BOXES)
     remark = "" if opened == wanted else f" · folded to at most {MAX_BOXES} boxes"
     scene = Scene(graph, root)
     insets = []

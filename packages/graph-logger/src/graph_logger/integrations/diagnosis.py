@@ -108,7 +108,7 @@ def _with_bad_update(graph: Graph, symptom: Symptom) -> Graph:
 
 
 def _with_unused(graph: Graph, symptom: Symptom) -> Graph:
-    """The real step has the last word, since the replay may have taken another branch."""
+    """Add what the real step left unused, since the replay may have taken another branch."""
     named = {finding.name for finding in graph.warnings}
     message = "got no gradient on this rank, so DDP cannot go on"
     unused = [Finding("unused_parameter", n, message) for n in symptom.tensors if n not in named]

@@ -15,7 +15,7 @@ _LARGE = 1 << 16
 
 
 def suspects(groups: Mapping[Key, Iterable[Tensor]]) -> set[Key]:
-    """The groups that may hold a NaN or an infinity. A sum that overflows also makes a suspect."""
+    """The groups that may hold a NaN or an infinity, or whose finite values overflow a sum."""
     totals: dict[torch.device, list[tuple[Key, Tensor]]] = {}
     with torch.no_grad():
         for key, tensors in groups.items():

@@ -59,7 +59,7 @@ def guard(
         ('step 1', 'NaN begins at log')
     """
     checked_model(model, "guard")
-    folder = "." if tracker is None else trackers.folder_of(tracker)  # Other ranks may have none.
+    folder = "." if tracker is None else trackers.folder_of(tracker)  # Other ranks may pass None.
     is_folder = tracker is None or isinstance(tracker, str | os.PathLike)
     run = Run(
         model,
@@ -90,7 +90,7 @@ class GuardedStep(Results, Generic[P, T]):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        if IS_REPLAYING.get():  # By another guard, around this one.
+        if IS_REPLAYING.get():  # An outer guard is replaying the step.
             return self._function(*args, **kwargs)
         monitor = self._monitor
         if not monitor.is_watching:
@@ -124,7 +124,8 @@ class GuardedStep(Results, Generic[P, T]):
             with compat.optimizer_hook(id(self), before_step):
                 yield
         finally:
-            kind.scale, kind.step = self._scale, self._step
+            kind.scale = self._scale
+            kind.step = self._step
 
     @functools.cached_property
     def _hooks(self) -> list[Callable[..., Any]]:

@@ -157,7 +157,7 @@ class GraphLogger(TrainerCallback, Results):  # type: ignore[misc]
             self._next_step = None
 
     def _watch_for_errors(self, *methods: tuple[object, str]) -> None:
-        """No hook tells of an exception, so get around the next call of each of these methods."""
+        """No hook reports an exception, so wrap the next call of each of these methods."""
         self._cancel_watched_calls()
         for owner, name in methods if self._monitor.is_watching else ():
             with self._reporter.shielded("watch the run for exceptions"):

@@ -76,7 +76,7 @@ class GraphLogger(Callback, Results):
         return vars(self) | fresh | {"_is_started": False, "_histograms": []}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        # `on_exception` is not called in a spawned process, so get around the whole loop.
+        # `on_exception` is not called in a spawned process, so wrap the whole loop.
         with self._reporter.shielded("watch the run for exceptions"):
             loop = getattr(trainer, f"{getattr(stage, 'value', stage)}_loop")
             self._next_loop = NextCall(loop, "run", self._run_loop)
@@ -164,7 +164,8 @@ class GraphLogger(Callback, Results):
         self._clean_up(raising=True)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        idle_steps, early_steps = self._idle_steps, self._early_steps
+        idle_steps = self._idle_steps
+        early_steps = self._early_steps
         self._idle_steps = self._early_steps = 0
         self._clean_up()
         if early_steps and trainer.is_global_zero and not trainer.fast_dev_run:
@@ -193,7 +194,7 @@ class GraphLogger(Callback, Results):
     def _before_step(
         self, trainer: Any, model: Any, method: str, number: int | None, occasion: str
     ) -> None:
-        """Get around the step, to watch it and, if it has a number that is due, to record it."""
+        """Wrap the coming step, to watch it and, if its number is due, to record it."""
         if not self._is_started:
             self._start(trainer, model)
         self._cancel_next_step()
@@ -220,16 +221,18 @@ class GraphLogger(Callback, Results):
                     monitor.graph = graph.ignore(*self._reporter.ignore)
             monitor.publish()
         if monitor.graph is None and trainer.is_global_zero:
-            return True  # Not handled yet, since the model may skip this batch.
+            return True  # `_handled` is set later, since the model may skip this batch.
         self._handled = (weakref.ref(trainer), weakref.ref(model))
         return False
 
     def _capture_example(self, trainer: Any, model: Any) -> Graph:
         example = trainer.precision_plugin.convert_input(self._example_input)
         example = trainer.strategy.batch_to_device(example)
-        args, kwargs = example if type(example) is tuple else (example,), {}
+        args = example if type(example) is tuple else (example,)
+        kwargs = {}
         if isinstance(example, Mapping):
-            args, kwargs = (), dict(example)
+            args = ()
+            kwargs = dict(example)
         with trainer.precision_plugin.forward_context():
             return capture_call(model, args, kwargs, measure=self._reporter.measure)[0]
 

@@ -61,6 +61,6 @@ def _extended(kind: type, bases: tuple[type, ...]) -> type:
 
 
 def log_of(trainer: object) -> logging.Logger:
-    """A logger below that of the trainer's distribution, so that one level quiets both."""
+    """A logger below that of the trainer's distribution, so that it follows that one's level."""
     legacy = any(base.__module__.startswith(f"{_PACKAGES[1]}.") for base in type(trainer).__mro__)
     return logging.getLogger(f"{_PACKAGES[legacy]}.graph_logger")

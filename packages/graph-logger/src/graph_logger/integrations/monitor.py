@@ -177,7 +177,7 @@ class Monitor:
             self._relay()
 
     def end_batch(self) -> None:
-        """An exception is no longer the last micro-batch's."""
+        """The micro-batch is over, so a later exception is not blamed on it."""
         if self._watch is not None:
             self._watch.running = None
 
@@ -262,7 +262,7 @@ class Monitor:
         if is_distributed():
             is_first = False
             with suppress(RuntimeError):  # Rank zero, which holds the store, may have ended.
-                # An unproven failure may only follow from another rank's.
+                # A failure that no replay repeated may only follow from another rank's.
                 is_first = not is_unproven and ranks.claim(name, folders)
                 if is_first and ranks.rank() and not earlier:
                     ranks.send_failure(self.reporter.name, graph)

@@ -1,4 +1,4 @@
-"""Gets a callback around a trainer's step."""
+"""Lets a callback wrap a trainer's step."""
 
 import functools
 from collections.abc import Callable
@@ -10,8 +10,8 @@ Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 class NextCall:
     """Shadows a method until it is called, then passes method and arguments to `handler`.
 
-    A trainer's hooks do not reach exactly around a step: the batch's end comes after the backward
-    pass and the optimizer, and does not come at all after an exception.
+    A trainer's hooks do not enclose a step exactly. The hook for the batch's end comes after the
+    backward pass and the optimizer, and does not come at all after an exception.
     """
 
     def __init__(self, owner: object, name: str, handler: Handler) -> None:

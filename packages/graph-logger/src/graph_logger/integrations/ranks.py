@@ -53,5 +53,6 @@ def _put(key: str, value: bytes) -> None:
 
 
 def _get(key: str) -> bytes:
-    store, key = compat.process_group_store(), f"graph_logger/{key}"
+    store = compat.process_group_store()
+    key = f"graph_logger/{key}"
     return gzip.decompress(store.get(key)) if store.check([key]) else b""

@@ -66,7 +66,7 @@ class Watch:
         self._updated_by: StepCall | None = None
         self._without_gradient: list[str] = []
         self._overflows = 0
-        # Such as a mask of -inf, or an observer's minimum that starts at inf.
+        # The tensors that are not finite from the start, such as a mask of -inf.
         self._exempt: set[str] = set()
         held = self._buffers() | self._weights()
         self._exempt.update(non_finite({name: held[name] for name in suspects(_each(held))}))
@@ -112,7 +112,7 @@ class Watch:
             elif parameter.requires_grad:
                 self._without_gradient.append(name)
         self._is_checked = True
-        # Asked now, since the other ranks are waiting and the run may hang before DDP can raise.
+        # Ask DDP now. The other ranks are waiting, and the run may hang before DDP can raise.
         if error := compat.unfinished_reduction(wrapper):
             self.on_error(error)
         self._check(gradients, self._buffers(), is_scaled=is_scaled)
@@ -142,8 +142,10 @@ class Watch:
     def _check(
         self, gradients: dict[str, Tensor], buffers: dict[str, Tensor], *, is_scaled: bool = False
     ) -> None:
-        losses, self._losses = self._losses, {}
-        updated_by, self._updated_by = self._updated_by, None
+        losses = self._losses
+        self._losses = {}
+        updated_by = self._updated_by
+        self._updated_by = None
         weights = self._weights() if updated_by else {}
         groups: dict[object, Any] = {call: [loss] for call, loss in losses.items()}
         named = {"weights": weights, "gradients": gradients, "buffers": buffers}
@@ -169,7 +171,7 @@ class Watch:
     def _report(self, symptom: Symptom) -> None:
         if not self.is_on:
             return
-        self.is_on = False  # Also while the step runs again.
+        self.is_on = False  # The replay must not be watched itself.
         self.is_on = not self._examine(symptom)
         if not self.is_on:
             self.running = None
@@ -210,7 +212,8 @@ def part_of_update(error: Exception) -> str:
     """Such as "AdamW's step", if the clipping, an optimizer or a schedule raised the error."""
     part = ""
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        owner, function = frame.f_locals.get("self"), frame.f_code.co_name
+        owner = frame.f_locals.get("self")
+        function = frame.f_code.co_name
         if isinstance(owner, Optimizer | LRScheduler):
             part = f"{type(owner).__name__}'s step"
         elif "clip_grad" in function or "gradient_clipping" in function:

@@ -29,7 +29,7 @@ _MAX_DEPTH = 6
 _CONFIGURATIONS = ("config", "cfg", "_hparams")
 _NUMBERS = (int, float, complex)
 _AXES = frozenset((int, axis) for axis in range(-5, 6))
-# The ops whose numbers are values, and no axes.
+# The ops whose numbers are values and never axes.
 _TAKE_VALUES = re.compile(
     r"[gs]etitem|(as_|new_)?tensor|asarray|r?(add|sub|mul|div|truediv|floordiv|pow|mod)_?"
     r"|eq|ne|[lg][te]|where|clamp(_min|_max)?_?|(masked_)?fill_?"
@@ -40,7 +40,7 @@ class DataSources:
     """Names the numbers and lists of numbers that a pass was given, or read from a tensor."""
 
     def __init__(self) -> None:
-        # By id: the value, which keeps the id its own, a copy of it, and its name.
+        # By id: the value, a copy of it, and its name. Holding the value keeps its id from reuse.
         self._known: dict[int, tuple[Any, Any, str | None]] = {}
         self._reads = 0
 

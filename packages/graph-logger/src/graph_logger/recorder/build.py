@@ -169,7 +169,7 @@ def _add_measurement(node: Node, measurement: Measurement) -> None:
 
 
 def _expects_a_call(module: nn.Module) -> bool:
-    """Not containers, which have no `forward`; nor metrics, which each serve one stage of a run."""
+    """False for a container, which has no `forward`, and for a metric, which may not be due."""
     bases = type(module).__mro__
     has_forward = "forward" in vars(module) or any(
         "forward" in vars(base) for base in bases if base is not nn.Module

@@ -82,7 +82,8 @@ def dropped_arguments(
     Such a function lists its arguments by hand when it calls a mode, and some leave one out:
     `l1_loss` loses its `weight`. The values are still in the function's own frame.
     """
-    code, frame = func.__code__, caller.f_back
+    code = func.__code__
+    frame = caller.f_back
     names = code.co_varnames[len(args) : code.co_argcount + code.co_kwonlyargcount]
     missing = [name for name in names if name not in (kwargs or ())]
     if not missing or frame is None or frame.f_code is not code:
@@ -202,7 +203,8 @@ def no_grad_change(frame: FrameType | None) -> int:
     """1 if the frame enters the user's `no_grad()` block, -1 if it leaves one, and otherwise 0."""
     changes = {"no_grad.__enter__": 1, "no_grad.__exit__": -1}
     while frame is not None and frame.f_globals.get("__name__") == "torch.autograd.grad_mode":
-        change, frame = changes.get(frame.f_code.co_qualname), frame.f_back
+        change = changes.get(frame.f_code.co_qualname)
+        frame = frame.f_back
         if change and frame is not None:
             return 0 if is_reentrant_checkpoint(frame) else change
     return 0
@@ -358,7 +360,7 @@ _stored_tables = itemgetter("_modules", "_parameters", "_buffers")
 
 
 def stored_members(module: nn.Module) -> tuple[Any, Any, Any]:
-    """The same, past any property. In mid-pass, a module may be in no state to run one."""
+    """The same tables, read without running a property, which may fail in mid-pass."""
     tables: tuple[Any, Any, Any] = _stored_tables(vars(module))
     return tables
 
@@ -480,7 +482,7 @@ def version_kept(tensor: Tensor) -> Any:
 
 @contextmanager
 def optimizer_hooks_set_aside() -> Iterator[None]:
-    """Start from no hooks on all optimizers. A real step may be looping over the present ones."""
+    """Swap in empty tables of global hooks, since a real step may be looping over these."""
     module = sys.modules["torch.optim.optimizer"]
     with (
         patch.object(module, "_global_optimizer_pre_hooks", OrderedDict()),
@@ -543,7 +545,7 @@ def compiled_calls_reported(report: Callable[[FrameType], None]) -> Iterator[Non
 
     It gets the frame of the compiler's wrapper, and may end this context so that the code runs
     compiled after all. Code that the user has made eager with `set_stance` is not reported, nor
-    is the compiler's use by `torch.cond` and its kin.
+    is the compiler's use by `torch.cond` and other higher-order operators.
     """
     eval_frame: Any = sys.modules["torch._dynamo.eval_frame"]
     choose = eval_frame._callback_from_stance

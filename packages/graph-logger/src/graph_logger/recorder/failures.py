@@ -38,7 +38,8 @@ class Failures:
     def add_step(self, error: BaseException) -> None:
         """End the graph at the step that raised."""
         self.note(error, None, "raise", ())
-        tracer, step = self._tracer, self._step
+        tracer = self._tracer
+        step = self._step
         assert step is not None
         assert step.failure is not None
         made = [output for each in tracer.table.steps for output in each.outputs]
@@ -59,5 +60,5 @@ class Failures:
 
 
 def _identity(error: BaseException) -> tuple[int, type, str]:
-    """Keeping the exception itself would keep the tensors in its frames."""
+    """Identifies an exception without keeping it, which would keep the tensors in its frames."""
     return id(error), type(error), str(error)

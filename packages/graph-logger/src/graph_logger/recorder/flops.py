@@ -123,7 +123,8 @@ def _multi_head_attention(inputs: Shapes, output: Shape, step: Step) -> int:
 
 
 def _encoder_layer(inputs: Shapes, output: Shape, _: Step) -> int:
-    source, hidden = inputs[0], inputs[9][0]
+    source = inputs[0]
+    hidden = inputs[9][0]
     return prod(source) * (4 * source[-1] + 2 * source[-2] + 2 * hidden)
 
 

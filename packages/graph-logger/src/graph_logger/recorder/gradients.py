@@ -10,7 +10,7 @@ from graph_logger.recorder.inventory import Inventory
 
 
 class GradientReceipts:
-    """Hooks tell, where `.grad` could not: it may be an earlier step's, or cleared since.
+    """Uses hooks, because `.grad` may be an earlier step's, or may have been cleared since.
 
     Attributes:
         backward_ran: A backward pass has run to its end since `watch`.

@@ -183,7 +183,8 @@ class Inventory:
         for path in paths:
             if slots := self.slots[path]:
                 module = self.modules[path]
-                parameters, attributes = compat.stored_members(module)[1], vars(module)
+                parameters = compat.stored_members(module)[1]
+                attributes = vars(module)
                 for slot, name in slots.items():
                     if attributes.get(slot) is tensor or (
                         slot in parameters and parameters[slot] is tensor

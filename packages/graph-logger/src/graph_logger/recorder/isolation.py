@@ -66,7 +66,7 @@ def isolated(last_update: int | None) -> Iterator[None]:
             stack.enter_context(patch.object(optimizer, "param_groups", groups))
             stack.enter_context(patch.object(optimizer, "state", defaultdict(dict)))
 
-        # An accelerator's backward pass would run on a thread that none of this covers.
+        # Keep an accelerator's backward pass on this thread, where the replacements apply.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(process_settings_kept())
         stack.enter_context(output_withheld())
@@ -157,7 +157,8 @@ class _LocalCollectives(compat.DispatchMode):
 
 
 def _answer_in_place(func: Any, args: tuple[Any, ...]) -> Any:
-    outputs, returned = flat_tensors(args[:1]), compat.returned_types(func)
+    outputs = flat_tensors(args[:1])
+    returned = compat.returned_types(func)
     if "recv" in func.__name__:
         for tensor in outputs:
             tensor.zero_()

@@ -188,7 +188,7 @@ class OpMode(TorchFunctionMode):
 
 @contextmanager
 def warnings_redirected() -> Iterator[None]:
-    """An op blames its caller for a warning, which is now the mode. Blame the user's line."""
+    """Point an op's warnings at the user's line. Otherwise they would point at the mode."""
     show = warnings.showwarning
 
     def redirect(message: Any, category: Any, filename: str, *rest: Any) -> None:
@@ -210,7 +210,7 @@ def warnings_redirected() -> Iterator[None]:
 
 
 def _layer_line(frame: FrameType) -> tuple[str, int]:
-    """With none of the user's code on the way, the line of PyTorch's layer says most."""
+    """The line in PyTorch's layer, for an op that none of the user's code has led to."""
     frames = (outer for outer, _ in traceback.walk_stack(frame))
     return _line(next((f for f in frames if role_of(f.f_code.co_filename) == LAYER), frame))
 

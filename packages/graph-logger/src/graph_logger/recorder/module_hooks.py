@@ -21,7 +21,7 @@ from graph_logger.recorder.steps import Step
 from graph_logger.recorder.tracer import Tracer
 
 _SCRIPT = Op("script")
-# Lightning says by these which batch it is. They are no data.
+# Lightning's arguments that number the batch. They are not data.
 _COUNTERS = ("batch_idx", "dataloader_idx")
 
 
@@ -61,8 +61,8 @@ class ModuleHooks:
     def installed(self) -> Iterator[None]:
         """Watch module calls for a while."""
         root = self._tracer.inventory.root
-        # Only a hook on the module itself gets keyword arguments before the call. One of these
-        # types rejects such a hook, and the other gives up its fused kernel for it.
+        # Only a hook on the module itself gets keyword arguments before the call. A scripted
+        # module rejects such a hook, and an encoder layer gives up its fused kernel for it.
         takes_hooks = not (
             type(root) in self._scripted or isinstance(root, nn.TransformerEncoderLayer)
         )
@@ -100,10 +100,10 @@ class ModuleHooks:
         if self._is_watched() and module is self._tracer.inventory.root and self._root_depth == 1:
             self.model_call = (args, kwargs)
             self._tracer.safely(self.add_inputs, module.forward, (), kwargs)
-            self._tracer.strangers_are_inputs = False
+            self._tracer.unknown_is_input = False
 
     def _is_watched(self) -> bool:
-        """Module hooks also fire on other threads, and when a backward pass recomputes."""
+        """False on other threads and while a backward pass recomputes, where hooks also fire."""
         return not self._mode.in_op and get_ident() == self._thread
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -147,7 +147,7 @@ class ModuleHooks:
             self._root_depth -= 1
             if self._root_depth == 0:
                 self.model_call = None
-                tracer.strangers_are_inputs = self.open_ended
+                tracer.unknown_is_input = self.open_ended
                 if returned and self.open_ended:
                     tracer.safely(self.add_result, rest[1], False)
 
@@ -162,7 +162,8 @@ class ModuleHooks:
 
     def _add_script(self, module: nn.Module, arguments: Any, result: Any) -> None:
         """TorchScript runs outside Python, so the whole call is one op."""
-        tracer, timing = self._tracer, self._script_timing
+        tracer = self._tracer
+        timing = self._script_timing
         if timing is not None:
             timing.stop()
         inputs = [tensor for _, tensor in tensors_in(arguments, "")]

@@ -74,11 +74,11 @@ class SavedObjects:
 
     Args:
         for_replay: Also save the variables of the functions and classes that are found, and note
-            the iterators, queues and files.
+            the values whose use cannot be taken back. Those are called streams here.
 
     Attributes:
         tensors: The tensors that were found. The caller takes them out and saves them.
-        modules: Likewise the modules.
+        modules: The modules that were found, which the caller saves too.
         has_locked_arrays: Some arrays are read-only until `restore`.
     """
 
@@ -144,7 +144,7 @@ class SavedObjects:
             )
 
     def close_streams(self) -> None:
-        """Put a stand-in in the place of each iterator, queue and file, until `restore`."""
+        """Put a stand-in in the place of each stream that was noted, until `restore`."""
         while self._streams:
             stream, assign = self._streams.pop()
             assign(ClosedStream(stream))
@@ -174,7 +174,7 @@ class SavedObjects:
             raise errors[0]
 
     def _save_one(self, value: Any) -> Iterable[Any]:
-        """Returns the values inside."""
+        """Save one value, and return the values inside it."""
         kind = type(value)  # `isinstance` would ask a proxy, which may be dead.
         if issubclass(kind, Tensor):
             self.tensors.append(value)
@@ -200,7 +200,7 @@ class SavedObjects:
             self._undo.append(undo)
             return [getattr(value, "__dict__", None)]
         elif self._for_replay and issubclass(kind, Dataset):
-            self._data_sets.append(value)  # It may be huge, and few steps use theirs.
+            self._data_sets.append(value)  # It may be huge, so it is saved only if used.
         elif _holds_own_state(kind) and not runs_a_thread(value):
             return self._save_attributes(value)
         elif self._for_replay and _serves_training(kind):
@@ -267,7 +267,7 @@ class SavedObjects:
                 self._streams.append(Variable(value, partial(assign, key)))
 
     def _refuse_streams(self, values: Iterable[Any]) -> None:
-        """An iterator in a tuple, or behind a bound method, cannot be given a stand-in."""
+        """A stream in a tuple, or behind a bound method, cannot be given a stand-in."""
         for value in values if self._for_replay else ():
             is_class = issubclass(type(value), type)  # A tuple of them is for `isinstance`.
             if type(value) not in _SCALARS and not is_class and self._is_stream(value):
@@ -303,7 +303,7 @@ def _serves_training(kind: type) -> bool:
 
 
 def _can_be_unlocked(values: Any) -> bool:
-    """NumPy refuses that for some borrowed memory, such as a tensor's."""
+    """NumPy cannot make some borrowed memory writable again, such as a tensor's."""
     try:
         _unlock(values)
     except ValueError:

@@ -65,7 +65,7 @@ class Op:
     Attributes:
         name: The name in the graph.
         query: It computes nothing, as `size`.
-        special: One of the attributes below is set, so the plain route does not do.
+        special: One of the attributes below is set, so it needs `Tracer.finish_special`.
         writes: The position and name of each argument that it changes in place.
         keeps_values: What it changes is the tensor's metadata, not its memory.
         shape_only: The position of the tensor whose values it ignores, or -1.
@@ -122,7 +122,9 @@ def describe(func: Any) -> Op:
 
     export = "array" if name in _ARRAY_EXPORTS else "scalar" if name in _SCALAR_EXPORTS else ""
     shape_only = 0 if name in _SHAPE_OF_FIRST else 1 if name in _SHAPE_OF_SECOND else -1
-    imports, detaches, backward = name in _IMPORTS, name in _DETACHES, name == "backward"
+    imports = name in _IMPORTS
+    detaches = name in _DETACHES
+    backward = name == "backward"
     return Op(
         name=_plain_name(name),
         special=bool(writes or export or imports or detaches or backward),
@@ -134,7 +136,7 @@ def describe(func: Any) -> Op:
         detaches=detaches,
         backward=backward,
         product=flops.has_formula(_plain_name(name)),
-        # `backward` has merged its one other argument, a deprecated name, by then.
+        # `backward` keeps only a deprecated argument from the mode, and has applied it already.
         in_python=isinstance(func, FunctionType) and not backward,
         defaults=getattr(func, "__defaults__", None) or (),
     )

@@ -107,7 +107,7 @@ class Exports:
     def __init__(self) -> None:
         self._waiting: list[int] = []
         self._claimed: list[int] = []
-        # Each float is kept, so that its id stays its own.
+        # Each float is held, so that its id is not reused.
         self.floats: dict[int, tuple[float, int]] = {}
 
     def add(self, step: int, kind: str, result: Any) -> None:
@@ -123,7 +123,8 @@ class Exports:
         With none, and `again`, it is taken for a second result of the last round trip.
         """
         if self._waiting:
-            self._claimed, self._waiting = self._waiting, []
+            self._claimed = self._waiting
+            self._waiting = []
         elif not again:
             return []
         return [(step, 0, "lost") for step in self._claimed]
@@ -155,7 +156,7 @@ class Origins:
     def explain(
         self, tensor: Tensor, reader: Step, module: str, *, may_be_input: bool
     ) -> TensorInfo:
-        """Give a value to a tensor that `reader`, in `module`, is the first to use."""
+        """Find the origin of a tensor that `reader`, in `module`, is the first to use."""
         value = self._held_or_alias(tensor, reader, module)
         if value is not None:
             return value
@@ -174,7 +175,7 @@ class Origins:
             self._scans_left -= 1
         if name is None and module:
             name = self._inventory.name_within_objects(tensor, module)
-        return self._stranger(tensor, reader, name, may_be_input)
+        return self._unknown_tensor(tensor, reader, name, may_be_input)
 
     def _held_or_alias(self, tensor: Tensor, reader: Step, module: str) -> TensorInfo | None:
         """The value of a parameter, a buffer, or another name for a known tensor."""
@@ -221,7 +222,7 @@ class Origins:
         step.links += value.links
         return self.add_source(step, tensor)
 
-    def _stranger(
+    def _unknown_tensor(
         self, tensor: Tensor, reader: Step, name: str | None, is_input: bool
     ) -> TensorInfo:
         is_parameter = isinstance(tensor, nn.Parameter)

@@ -82,7 +82,7 @@ class StepCall:
         trains: It returns a loss, or runs a backward pass itself.
         updates: How often it has called an optimizer so far.
         owners: The objects besides the model whose attributes the function may change.
-        surroundings: What else a replay must enter, such as a trainer's logging turned off.
+        surroundings: Gives a context for the replay, such as one that stops a trainer's logging.
     """
 
     function: Callable[..., Any]

@@ -156,7 +156,8 @@ class CallStack:
 
         Returns the innermost line outside PyTorch, and the role of the code that made the call.
         """
-        scope, code = self._scope, frame.f_code
+        scope = self._scope
+        code = frame.f_code
         # Most ops and calls stand directly in the running module's `forward`.
         if frame.f_back is scope.frame and code.co_name == "forward" and scope.outer:
             role = role_of(code.co_filename)
@@ -165,8 +166,10 @@ class CallStack:
         return self._walk(frame, entering)
 
     def _walk(self, frame: FrameType | None, entering: str) -> tuple[Site | None, int]:
-        scope, is_method = self._scope, self._is_method
-        outermost, methods = scope.frame, []
+        scope = self._scope
+        is_method = self._is_method
+        outermost = scope.frame
+        methods = []
         site = None
         verdict = USER
         in_module = False
@@ -206,5 +209,7 @@ class CallStack:
             if depth == len(scope.methods) or self.calls[scope.methods[depth]][0] != module:
                 scope.methods = (*scope.methods[:depth], len(self.calls))
                 self.calls.append((module, self.current))
-            self.current, running, depth = scope.methods[depth], module, depth + 1
+            self.current = scope.methods[depth]
+            running = module
+            depth = depth + 1
         scope.methods = scope.methods[:depth]

@@ -116,7 +116,7 @@ class Recorder:
     def start(self, frame: FrameType, *, open_ended: bool) -> None:
         """Watch what `frame` runs. If `open_ended`, the model's calls give inputs and outputs."""
         self._tracer.stack.restart(frame)
-        self._hooks.open_ended = self._tracer.strangers_are_inputs = open_ended
+        self._hooks.open_ended = self._tracer.unknown_is_input = open_ended
         try:
             self._install()
         except Exception as error:

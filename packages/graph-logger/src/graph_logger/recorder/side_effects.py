@@ -69,7 +69,8 @@ _SKIPPED = {
     "lightning_fabric.loggers.csv_logs": ["_ExperimentWriter.log_metrics"],
 }
 
-# By reason, the functions that end a replay. Python's cache of imports uses other names for them.
+# By reason and module, the functions that end a replay.
+# Python writes its `.pyc` files through `posix` and not `os`, so imports still work.
 _REFUSED = {
     _WRITES: {
         "os": ["remove", "unlink", "rename", "replace", "rmdir", "truncate", "write"],
@@ -109,9 +110,9 @@ class Unrepeatable(BaseException):
 
 
 def why_irreversible(value: Any) -> str:
-    """Why the use of a value cannot be wound back; empty if it can. An open file is an iterator."""
+    """Why the use of a value cannot be taken back, or an empty string if it can."""
     kind = type(value)
-    if issubclass(kind, _STREAMS):
+    if issubclass(kind, _STREAMS):  # An open file is an iterator too.
         return _FETCHES
     if kind is LockType and value.locked():  # The real step may hold it, and wait for the replay.
         return "the step takes a lock that is already held"

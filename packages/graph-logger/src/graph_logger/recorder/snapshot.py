@@ -113,7 +113,7 @@ class Snapshot:
             self._guard(tensor)
 
     def on_op(self, step: Step, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """What an op makes needs no saving."""
+        """Do nothing, since the tensors that the pass makes need no saving."""
 
     def _save_modules(self) -> None:
         self._undo.callback(self._objects.restore)
@@ -227,7 +227,7 @@ class Snapshot:
             return
         self._guarded[id(tensor)] = tensor
         self._by_storage.setdefault(compat.storage_id(tensor), []).append(tensor)
-        # A view is passed over: FSDP keeps stale ones, which raise when asked for their history.
+        # Views are skipped. FSDP keeps stale ones, which raise when asked for their history.
         is_parameter = isinstance(tensor, nn.Parameter)
         if (
             is_parameter or (compat.base_of(tensor) is None and tensor.requires_grad)

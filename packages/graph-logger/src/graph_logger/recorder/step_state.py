@@ -46,7 +46,7 @@ def cloned(tensor: Tensor) -> Tensor:
 
 
 def kept_on_host(tensor: Tensor) -> Tensor:
-    """Such a copy that takes no memory of the tensor's device, and for which that does not wait."""
+    """A copy in the host's memory. The tensor's device does not wait for it."""
     kept = tensor.detach().to("cpu", non_blocking=True).requires_grad_(tensor.requires_grad)
     vars(kept)["home"] = tensor.device
     return kept
@@ -105,7 +105,7 @@ class ModelState:
             if old is not None and compat.version_of(old) == version:
                 table[name] = cloned(old)
             elif name in table and type(table[name]) is Tensor:
-                # A NaN that the step has written there must not pass for the cause of itself.
+                # A NaN that the step has written there must not be reported as its own cause.
                 table[name] = table[name].detach().nan_to_num(0, 0, -math.inf)
         for table, kept in self._entries:
             for name, value in kept.items():

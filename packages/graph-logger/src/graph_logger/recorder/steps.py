@@ -1,4 +1,4 @@
-"""A node in the making, with what the findings need and the finished graph does not keep."""
+"""A node while it is recorded, with what the findings need and the finished graph does not keep."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -84,7 +84,7 @@ class Step:
     failure: Failure | None = None
     measurement: Measurement | None = None
 
-    # The numbers that autograd gave to its nodes during the op, the second excluded.
+    # The half-open range of the numbers that autograd gave to its nodes during the op.
     autograd_span = (0, 0)
     # The custom autograd function that it ran in, whose `backward` decides where gradients go.
     function: FunctionScope | None = None

@@ -148,8 +148,8 @@ class TensorTable:
         self.steps: list[Step] = []
         self.values: dict[int, TensorInfo] = {}
         self.writes = WriteLog()
-        # For views whose base says nothing: there is none in inference mode, and that of a
-        # subclass is a tensor that no op was seen to give.
+        # For the views that cannot be found by their base. In inference mode a view has no base,
+        # and the base of a subclass is a tensor that no op was seen to give.
         self.by_storage: WeakKeyDictionary[torch.UntypedStorage, TensorInfo] = WeakKeyDictionary()
 
     def known(self, tensor: Tensor) -> TensorInfo | None:
@@ -200,7 +200,7 @@ class TensorTable:
         if not writes:
             return value
         links = [*value.links, *((step, output, "view") for step, output in writes)]
-        # A loop that fills a tensor slice by slice becomes a chain, not a quadratic fan.
+        # A loop that fills a tensor slice by slice gets a chain of edges, and not all pairs.
         implied = self._recent_ancestors(writes[-1][0])
         kept = tuple(link for link in links if link[:2] not in implied)
         return self.bind(tensor, kept, writes[-1][0], value.parameter)

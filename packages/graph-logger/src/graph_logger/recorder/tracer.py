@@ -52,7 +52,7 @@ class Tracer:
 
     Attributes:
         fault: The recorder's own first failure. From then on the pass runs unwatched.
-        strangers_are_inputs: The model is not running, so an unknown tensor is an input.
+        unknown_is_input: The model is not running, so an unknown tensor is an input.
         data_in_python: Numbers of the batch may be among the arguments of ops.
     """
 
@@ -67,14 +67,14 @@ class Tracer:
         self.origins = Origins(inventory, self.table, partial(_report_value, self.observers))
         self.stack = CallStack(inventory)
         self.grad_expected = torch.is_grad_enabled()
-        self.strangers_are_inputs = False
+        self.unknown_is_input = False
         # Inside a custom function gradients are off already, so these blocks must be counted.
         self.no_grad_blocks = 0
         self._from_functions: set[int] = set()
         self._floats = self.origins.exports.floats
         for name, parameter in inventory.parameters.items():
             if type(parameter) is nn.Parameter or not is_lazy(parameter):
-                # Not a weak reference, with which `swap_tensors` would refuse the parameter.
+                # A strong reference, since `swap_tensors` refuses a parameter with a weak one.
                 value = TensorInfo(partial(_itself, parameter), (), shape_of(parameter), -1, name)
                 self.table.values[id(parameter)] = value
                 if type(parameter) is not nn.Parameter:
@@ -117,7 +117,7 @@ class Tracer:
         return table.with_writes(tensor, value) if table.writes else value
 
     def _first_value(self, tensor: Tensor, step: Step) -> TensorInfo:
-        is_input = self.strangers_are_inputs
+        is_input = self.unknown_is_input
         return self.origins.explain(tensor, step, self.stack.module, may_be_input=is_input)
 
     def begin(
@@ -136,7 +136,7 @@ class Tracer:
             else:
                 step.detached = self.grad_expected
                 step.detached_because = WITHOUT_GRADIENTS
-        # Until something is written in place, a known tensor needs none of the care in `read`.
+        # Until something is written in place, a known tensor can skip the checks in `read`.
         values = self.table.values
         plain = op.shape_only < 0 and not self.table.writes and not self._from_functions
         for argument in args:
@@ -158,7 +158,7 @@ class Tracer:
         if self._floats:
             others = [*step.arguments, *(step.keywords or {}).values()]
             step.links += self.origins.exports.links_for(others)
-        is_outside = self.strangers_are_inputs and step.call is None
+        is_outside = self.unknown_is_input and step.call is None
         if (self.data_in_python or op.imports or is_outside) and (step.arguments or step.keywords):
             step.safe_numbers = self._module_settings().union(
                 written_numbers(frame), numbers_in(op.defaults)
@@ -250,7 +250,8 @@ class Tracer:
             for tensor in made if op.name == "grad" else ():
                 self.origins.bridge.remember(tensor, table.values[id(tensor)].links)
             return made
-        index, shape = len(table.steps), shape_of(result)
+        index = len(table.steps)
+        shape = shape_of(result)
         table.steps.append(step)
         step.outputs.append((shape, result.dtype))
         table.values[id(result)] = TensorInfo(
@@ -265,7 +266,8 @@ class Tracer:
 
         The weights that multi-head attention returns, for one, skip its output projection.
         """
-        inputs, results = flat_tensors(arguments), flat_tensors(result)
+        inputs = flat_tensors(arguments)
+        results = flat_tensors(result)
         if len(results) < 2 or compat.transform_level() is not None:
             return ()
         behind = {id(tensor): inputs_behind(tensor, inputs) for tensor in results}

@@ -99,7 +99,7 @@ def callbacks_running_in(frame: FrameType) -> list[FunctionType]:
 def run_reporting_calls(action: Callable[[], Any], report: Callable[[FrameType], None]) -> Any:
     """Run `action`, and `report` each function before it first runs, unless it belongs to the run.
 
-    Only the running code can say which of a whole program's globals a step may change.
+    A static search from the step would reach whole libraries, so this follows what really runs.
     """
     seen: dict[int, CodeType] = {}
     imports = _imports_around(sys._getframe())

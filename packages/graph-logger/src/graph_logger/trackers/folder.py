@@ -12,7 +12,8 @@ def write(folder: str, bundle: Bundle) -> dict[str, Path | str]:
     """Write the files, and return the path or URL of each by its suffix."""
     written: dict[str, Path | str] = {}
     for suffix in SUFFIXES:
-        name, text = f"{bundle.name}.{suffix}", bundle.text(suffix)
+        name = f"{bundle.name}.{suffix}"
+        text = bundle.text(suffix)
         if "://" in folder:
             import fsspec  # type: ignore[import-untyped]
 

@@ -50,7 +50,7 @@ class Layouts {
   constructor(levels, cost) {
     this.levels = levels;
     this.cost = cost;
-    // Repeated blocks give the same question to dagre, and get one answer.
+    // Repeated blocks have the same layout, so dagre computes it once.
     this.answers = new Map();
   }
 

@@ -6,7 +6,7 @@
 const MAX_PORTS_PER_PAIR = 4;
 const MAX_PORTS_PER_SIDE = 8;
 const MAX_FAN = 6;
-// The layout's time grows with the rows that wires pass on their way, so each level has a budget.
+// The layout's time grows with the rows that wires cross, so each level has a budget of those.
 const MAX_WIRE_LENGTH = 160;
 
 class Levels {

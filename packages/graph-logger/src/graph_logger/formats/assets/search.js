@@ -30,7 +30,7 @@ class Search {
     return text.toLowerCase().replaceAll("×", "x").replace(/\[["']?([\w-]+)["']?\]/g, ".$1");
   }
 
-  // What has every word, in the order of the pass: exact names, then partial, then the rest.
+  // The boxes that match every word: exact names first, then partial ones, then the rest.
   find(query) {
     const whole = Search.plain(query.trim());
     const words = whole.split(/\s+/);

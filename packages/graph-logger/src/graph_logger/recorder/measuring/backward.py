@@ -18,7 +18,7 @@ from graph_logger.recorder.measuring.timing import Clock, Timing
 from graph_logger.recorder.steps import BadGradient, Step
 from graph_logger.recorder.values import summary
 
-# These only hand on a view of their gradient, at no cost. A sixth of BERT's nodes are such.
+# These only hand on a view of their gradient, at no cost. They are a sixth of BERT's nodes.
 _FREE = frozenset({"TBackward0", "TransposeBackward0", "PermuteBackward0"})
 _REARRANGING = re.compile(r"(View|UnsafeView|ReshapeAlias|Clone)Backward0")
 
@@ -150,7 +150,7 @@ class BackwardWatch:
         outer = self._checkpoints_running[-1] if self._checkpoints_running else None
         inherited = watched.origin or (outer and outer.origin)
         if not inherited and _REARRANGING.fullmatch(watched.name):
-            return  # What it was given has been read, and reading a weight's gradient is slow.
+            return  # Its input was checked already, and reading a weight's gradient is slow.
         for target, gradient in zip(watched.targets, gradients, strict=False):
             if target is None or gradient is None or not (kinds := summary(gradient).non_finite):
                 continue
@@ -160,7 +160,7 @@ class BackwardWatch:
                 outer.origin = outer.origin or origin  # It leaves a reentrant checkpoint.
             elif target.leaf or target.step is None:
                 _blame(origin)
-            # Any other may yet be masked out on its way, and then does no harm.
+            # A gradient that has not reached a leaf may yet be masked out, and do no harm.
             target.origin = target.origin or origin
 
     def _check_leaf(self, watched: _Watched, leaf: Tensor) -> None:
@@ -182,7 +182,7 @@ class BackwardWatch:
 
 
 def _has_own_hooks(leaf: Tensor) -> bool:
-    """One hook is the recorder's, which sees whether a gradient arrives."""
+    """Whether it has more hooks than the recorder's one, which sees a gradient arrive."""
     return compat.count_gradient_hooks(leaf) > 1
 
 

@@ -56,7 +56,7 @@ class Meter:
 
     def on_op(self, step: Step, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Note all about an op that has just run."""
-        if self._inventory.stood_in_for:  # They may be gathered copies.
+        if self._inventory.stood_in_for:  # Gathered copies of parameters are not counted.
             self._counted.update(storages(self._parameters_among(inputs).values()))
         self._join_checkpoint(step)
         measurement = self._measure_values(step, outputs, inputs)
@@ -120,7 +120,7 @@ class Meter:
         return {value.parameter: tensor for value, tensor in known if value and value.parameter}
 
     def _note_gradients(self) -> None:
-        """Called before they may be cleared."""
+        """Note the size of the gradients, before they may be cleared."""
         gradients = [p.grad for p in self._inventory.parameters.values() if p.is_leaf]
         for device, size in _sizes(ops.flat_tensors(gradients)).items():
             self._gradient_sizes[device] = max(size, self._gradient_sizes.get(device, 0))
@@ -178,7 +178,7 @@ class Meter:
                 owner.measurement.saved_bytes = (owner.measurement.saved_bytes or 0) + size
 
     def _function_before(self, step: Step, call: int) -> Step | None:
-        """A custom function gets its autograd node after its last op, which answers for it."""
+        """The last op of a custom function, which is charged with the function's autograd node."""
         sources = (self._table.steps[source] for source, _, _ in step.links)
         inner = [source for source in sources if source.function and source.measurement]
         matching = (each for each in inner if each.function and each.function.call == call)

@@ -99,7 +99,7 @@ class Timing:
 def _may_look_inside(name: str, tensors: list[Tensor]) -> bool:
     if not has_temporaries(name) or compat.transform_level() is not None:
         return False
-    # The commonest op makes a temporary only to cast or to copy its input. Looking costs time.
+    # `linear` makes a temporary only to cast or copy its input, and the dispatch mode is slow.
     if name == "linear" and tensors[0].is_contiguous() and not compat.autocast_is_on():
         return False
     return all(
