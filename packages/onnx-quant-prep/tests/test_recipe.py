@@ -69,8 +69,8 @@ def test_a_recipe_edited_by_hand(recipe):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda r: r.update(version=5), "version 5.*Upgrade"),
-        (lambda r: r.pop("version"), "version None.*Set it to 4"),
+        (lambda r: r.update(version=6), "version 6.*Upgrade"),
+        (lambda r: r.pop("version"), "version None.*Set it to 5"),
         (lambda r: r.update(min_sqnr="N/A"), "'min_sqnr' is 'N/A', not a finite number"),
         (lambda r: r.pop("kind"), "is not a recipe"),
         (lambda r: r.pop("format"), "'format' is missing"),
@@ -222,9 +222,24 @@ def test_the_frozen_recipe_with_guards(tmp_path):
     assert is_sealed(frozen)
 
 
-def test_an_earlier_recipe_can_be_given_guards(tmp_path):
-    path = Path(shutil.copy(FROZEN / "recipe-v3-integer-pool.json", tmp_path))
-    assert '"guarded": true' in str(quantize(pooled_model(), recipe=path).notes)
-    edit(path, lambda recipe: recipe.update(guarded=True))
-    guarded = quantize(pooled_model(), recipe=path).model
-    assert sqnr(pooled_model(), guarded, x=normal(8, 8, 8, 8) * 10) > 30
+def test_the_frozen_qdq_recipe_of_version_4(tmp_path):
+    result = quantize(pooled_model(), recipe=FROZEN / "recipe-v4-qdq.json")
+    assert digest(result.model) == "d4f8c25c3955c80d"
+    result.save_recipe(tmp_path / "again.json")
+    assert quantize(pooled_model(), recipe=tmp_path / "again.json").model == result.model
+
+
+def test_the_frozen_recipe_that_checks_every_grid():
+    result = quantize(pooled_model(), recipe=FROZEN / "recipe-v5.json")
+    assert digest(result.model) == "4a6a59e32ec40779"
+    assert sqnr(pooled_model(), result.model, x=normal(8, 8, 8, 8) * 10) > 30
+
+
+@pytest.mark.parametrize("name", ["v3-integer-pool", "v4", "v4-qdq"])
+def test_an_earlier_recipe_can_be_given_the_checks(name, tmp_path):
+    path = Path(shutil.copy(FROZEN / f"recipe-{name}.json", tmp_path))
+    assert '"every_grid": true' in str(quantize(pooled_model(), recipe=path).notes)
+    edit(path, lambda recipe: recipe.update(guarded=True, every_grid=True))
+    checked = quantize(pooled_model(), recipe=path)
+    assert not checked.notes
+    assert sqnr(pooled_model(), checked.model, x=normal(8, 8, 8, 8) * 10) > 30

@@ -33,9 +33,9 @@ from onnx_quant_prep.rewrite.emitter import RoundingCache
 from onnx_quant_prep.rewrite.scheme import OutputFormat, Plan
 from onnx_quant_prep.runtime.memory import free_dropped_models
 from onnx_quant_prep.search import Goal, Outcome, search
-from onnx_quant_prep.search.costs import is_estimated, time_models
+from onnx_quant_prep.search.costs import fallback_share, is_estimated, time_models
 from onnx_quant_prep.search.ordering import Objective
-from onnx_quant_prep.search.outcome import FINAL_TIMING_SECONDS, nothing_to_quantize
+from onnx_quant_prep.search.outcome import FINAL_TIMING_SECONDS, fallback_note, nothing_to_quantize
 from onnx_quant_prep.search.records import NodeReport
 from onnx_quant_prep.search.replay import check_fit, is_complete, recalibrate, recipe_reports
 from onnx_quant_prep.select.candidates import Candidates, find_candidates
@@ -170,6 +170,9 @@ class Job:
             result.float_seconds, result.quantized_seconds = time_models(
                 evaluator, [self._model, result._model], FINAL_TIMING_SECONDS
             )
+            if redone := fallback_share(evaluator, result._model):
+                result.quantized_seconds += redone * result.float_seconds
+                result.notes.append(fallback_note(redone))
             self._measure(result, evaluator, score)
         if not calibrated:
             result.notes.append("The recipe was calibrated afresh for these weights.")
@@ -305,8 +308,13 @@ def _format_notes(plan: Plan, output_format: OutputFormat) -> Iterator[str]:
         )
     if not output_format.guarded:
         yield (
-            "This recipe gives the model that it gave before, which does not check its inputs for "
-            'NaN or for values beyond its grids. Add "guarded": true to it, or search again.'
+            "This recipe's model does not check for NaN or for values beyond its grids. Search "
+            'again, or add "guarded": true and "every_grid": true to the recipe.'
+        )
+    elif not output_format.every_grid and any(each.mode == "static" for each in plan.values()):
+        yield (
+            "This recipe gives the model that it gave before, which checks only its first grids "
+            'for values beyond them. Search again, or add "every_grid": true to the recipe.'
         )
 
 

@@ -25,8 +25,8 @@ from onnx_quant_prep.simplify.simplifier import Rewrite
 from onnx_quant_prep.simplify.stored import read_rewrite, write_rewrite
 
 KIND = "onnx-quant-prep recipe"
-VERSION = 4
-_SWITCHES = ("assume_vnni", "split_norms", "batch_independent", "guarded")
+VERSION = 5
+_SWITCHES = ("assume_vnni", "split_norms", "batch_independent", "guarded", "every_grid")
 _LIMITS = ("min_sqnr", "min_agreement", "max_kl", "min_cosine")
 _KEYS = ("kind", "version", "format", *_SWITCHES, *_LIMITS, "outputs", "weights", "float", "nodes")
 _LATER_KEYS = ("rewrites", "proof", "seal")
@@ -112,13 +112,13 @@ def read_recipe(path: Path) -> Recipe:
         raise InputError(f"{path} is not a recipe. `quantize --save-recipe` writes one.")
     version = str(document.get("version")).strip()
     checked = version != "1"
-    if version not in ("1", "2", "3"):
+    if version not in ("1", "2", "3", "4"):
         check_version(document.get("version"), VERSION, path)
     where = "at its top"
     try:
         _check_keys(document, _KEYS + _LATER_KEYS)
         # An earlier version's model has none of what a later one added.
-        switches = dict.fromkeys(("split_norms", "batch_independent", "guarded"), False) | document
+        switches = dict.fromkeys(_SWITCHES[1:], False) | document
         output_format = OutputFormat(
             _one_of(document, "format", get_args(Format)),
             *(_one_of(switches, key, (False, True)) for key in _SWITCHES),

@@ -1,8 +1,9 @@
-"""Rows that are NaN, or far beyond the samples, get the float model's answer or none."""
+"""Rows that are NaN, or far beyond the samples, get the float model's answer."""
 
 import numpy as np
 import pytest
 from builders import (
+    assert_standard,
     control_flow,
     conv_net,
     decibels,
@@ -14,6 +15,8 @@ from builders import (
     run,
     weight,
 )
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from onnx_quant_prep import quantize
 
@@ -53,6 +56,9 @@ STATIC = {
     "two exits": (pyramid(), (16, 6, 6), "integer"),
     "products": (mlp(), (64,), "integer"),
     "attention": (attention(), (5, 64), "ort"),
+    "qdq chain": (conv_net(), (16, 6, 6), "qdq"),
+    "qdq with two exits": (pyramid(), (16, 6, 6), "qdq"),
+    "qdq products": (mlp(), (64,), "qdq"),
 }
 
 
@@ -111,6 +117,160 @@ def test_a_pattern_that_the_samples_lack_is_right_though_its_pixels_are_in_range
     assert decibels(run(model, x=stripes)[0], run(result.model, x=stripes)[0]) > 30
 
 
+def aligned(w):
+    """Inputs of an ordinary size whose signs match one filter, so that its output is huge."""
+    return np.sign(w[0])[None] * 2
+
+
+# What lies between two Convs. A product and a square let a row grow without a bound.
+BETWEEN = {
+    "nothing": "b = Identity(a)",
+    "relu": "b = Relu(a)",
+    "relu6": "b = Clip(a, zero, ceiling)",
+    "square": "b = Mul(a, a)",
+    "gate": "s = Sigmoid(a)  b = Mul(a, s)",
+    "transposed": "b = Transpose<perm = [0, 1, 3, 2]>(a)",
+    "sum": "s = Conv(x, u)  t = Add(a, s)  b = Relu(t)",
+}
+
+
+@settings(max_examples=60)
+@given(
+    between=st.sampled_from(sorted(BETWEEN)),
+    format=st.sampled_from(["integer", "qdq"]),
+    opset=st.sampled_from([11, 13, 18]),
+    alpha=st.sampled_from([None, 0.8]),
+    sign=st.sampled_from([1, -1]),
+    row=st.integers(0, 3),
+)
+def test_a_row_that_fits_the_first_grid_and_not_a_later_one(
+    between, format, opset, alpha, sign, row
+):
+    w = weight(32, 32, 3, 3)
+    w[1:4] *= 8  # These channels reach the ceiling.
+    model = parse(
+        f"""(float[n, 32, 3, 3] x) => (float[n, 32, 1, 1] y) {{
+            a = Conv(x, w)  {BETWEEN[between]}  y = Conv(b, v)
+        }}""",
+        opset,
+        w=w,
+        u=weight(32, 32, 3, 3, seed=1),
+        v=np.eye(32, dtype="f4")[:, :, None, None],
+        zero=0.0,
+        ceiling=20.0,
+    )
+    quantized = forced(model, [{"x": normal(512, 32, 3, 3)}], "static", alpha, format)
+    x = normal(4, 32, 3, 3, seed=1)
+    (usual,) = run(quantized, x=x)
+    x[row] = sign * aligned(w)
+    (expected,), (actual,) = run(model, x=x), run(quantized, x=x)
+    np.testing.assert_allclose(actual[row, 0], expected[row, 0], rtol=0.05, atol=0.5)
+    np.testing.assert_array_equal(np.delete(actual, row, 0), np.delete(usual, row, 0))
+
+
+@pytest.mark.parametrize("relu", [True, False])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_integer_sum_that_overflows_takes_the_fallback(relu, sign):
+    w = weight(32, 32, 3, 3)
+    model = parse(
+        f"""(float[n, 32, 3, 3] x) => (float[n, 32, 3, 3] y) {{
+            a = Conv<pads = [1, 1, 1, 1]>(x, w)  b = Add(a, x)
+            {"c = Relu(b)  y = Conv(c, v)" if relu else "y = Conv(b, v)"}
+        }}""",
+        w=w,
+        v=weight(32, 32, 1, 1),
+    )
+    samples = normal(256, 32, 3, 3)
+    result = quantize(model, np.abs(samples) if relu else samples, min_sqnr=15)
+    assert "integer sum" in result.quantized_nodes["a"]
+    x = sign * aligned(w)
+    assert decibels(run(model, x=x)[0], run(result.model, x=x)[0]) > 30
+
+
+def test_values_at_a_clips_ceiling_are_no_misfits():
+    model = parse(
+        """(float[n, 16, 9, 9] x) => (float[n, 16, 5, 5] y) {
+            a = Conv(x, w)  b = Clip(a, zero, six)  y = Conv(b, v)
+        }""",
+        w=weight(16, 16, 3, 3) * np.float32([0.1, 8] * 8)[:, None, None, None],
+        v=weight(16, 16, 3, 3, seed=1),
+        zero=0.0,
+        six=6.0,
+    )
+    result = quantize(model, normal(128, 16, 9, 9), min_sqnr=20)
+    assert len(result.quantized_nodes) == 2
+    assert "computed again" not in str(result)
+
+
+def test_the_speed_allows_for_held_out_rows_that_take_the_fallback(tmp_path):
+    quantize(conv_net(), normal(64, 16, 6, 6), min_sqnr=20, save_recipe=tmp_path / "r.json")
+    result = quantize(conv_net(), normal(64, 16, 6, 6) * 5, recipe=tmp_path / "r.json")
+    assert "100.0% of the held-out rows go beyond a static grid" in str(result)
+    assert result.speedup < 1
+
+
+def test_an_input_with_one_row_for_the_whole_batch():
+    model = parse(
+        """(float[n, 32, 4, 4] x, float[1, 32, 4, 4] template)
+            => (float[n, 32, 4, 4] y, float[1, 32, 4, 4] a) {
+            a = Conv(template, w)  b = Add(a, x)  y = Conv(b, v)
+        }""",
+        w=weight(32, 32, 1, 1),
+        v=weight(32, 32, 1, 1, seed=1),
+    )
+    feed = {"x": normal(32, 32, 4, 4), "template": normal(1, 32, 4, 4)}
+    quantized = forced(model, [feed], "static")
+    usual = run(quantized, **feed)
+    feed["x"][3] *= 20
+    y, a = run(quantized, **feed)
+    assert decibels(run(model, **feed)[0][3], y[3]) > 30
+    np.testing.assert_array_equal(np.delete(y, 3, 0), np.delete(usual[0], 3, 0))
+    np.testing.assert_array_equal(a, usual[1])
+    feed["template"] *= 20
+    assert min(map(decibels, run(model, **feed), run(quantized, **feed))) > 30
+
+
+def test_a_later_attention_and_its_cache_are_checked():
+    model = parse(
+        """(float[n, 5, 64] x) => (float[n, 5, 64] y, float[2, n, 4, 5, 16] present) {
+            a = com.microsoft.Attention<num_heads = 4>(x, w, b)
+            s = Mul(a, a)  q = Mul(s, s)
+            y, present = com.microsoft.Attention<num_heads = 4>(q, w, b, "", past)
+        }""",
+        w=weight(64, 192) * np.repeat(np.float32([0.01, 0.01, 1]), 64),
+        b=normal(192) / 10,
+        past=np.zeros((2, 2, 4, 0, 16), "f4"),
+    )
+    feeds = [{"x": normal(2, 5, 64, seed=seed)} for seed in range(16)]
+    quantized = forced(model, feeds, "static", 0.5, "ort")
+    x = feeds[0]["x"]
+    usual = run(quantized, x=x)
+    x[1] = x[1, 0]  # Equal tokens do not average out.
+    expected, actual = run(model, x=x), run(quantized, x=x)
+    assert decibels(expected[0][1], actual[0][1]) > 25
+    assert decibels(expected[1][:, 1], actual[1][:, 1]) > 25
+    np.testing.assert_array_equal(actual[1][:, 0], usual[1][:, 0])
+
+
+def test_a_residual_sum_around_an_operator_that_ends_a_segment():
+    model = parse(
+        """(float[n, 32, 4, 4] x) => (float[n, 32, 4, 4] y) {
+            a = Conv(x, w)  b = Conv(a, v)  c = Transpose<perm = [0, 1, 3, 2]>(b)
+            d = Conv(c, u)  e = Add(d, a)  y = Conv(e, t)
+        }""",
+        **{name: weight(32, 32, 1, 1, seed=seed) for seed, name in enumerate("wvut")},
+    )
+    result = quantize(model, normal(64, 32, 4, 4), min_sqnr=15)
+    assert_standard(result.model)
+    assert_right_for_any_size(model, result.model, (32, 4, 4))
+
+
+@pytest.mark.parametrize("format", ["integer", "qdq"])
+def test_convs_take_an_empty_batch(format):
+    quantized = forced(conv_net(), [{"x": normal(8, 16, 6, 6)}], "static", 0.5, format)
+    assert run(quantized, x=normal(0, 16, 6, 6))[0].shape == (0, 16, 6, 6)
+
+
 def test_an_input_that_enters_later_is_checked_too():
     model = parse(
         """(float[n, 32, 4, 4] x, float[n, 32, 4, 4] late) => (float[n, 32, 4, 4] y) {
@@ -130,8 +290,8 @@ def test_an_input_that_enters_later_is_checked_too():
     [
         ("Reshape(a, shape)", 32, [6, 7]),
         ("Reshape(a, shape)", 128, [1]),
-        ("Reshape(a, shape)", 96, range(16)),
-        ("Concat<axis = 0>(a, a)", 64, range(48)),
+        ("Reshape(a, shape)", 96, [2]),
+        ("Concat<axis = 0>(a, a)", 64, [3, 27]),
     ],
 )
 def test_rows_that_change_their_number_take_the_fallback(step, channels, changed):
@@ -160,16 +320,36 @@ def test_bodies_are_guarded(flag):
     assert decibels(run(control_flow(), **feed)[0], run(quantized, **feed)[0]) > 25
 
 
-@pytest.mark.parametrize("name", ["chain", "two exits", "products"])
-def test_the_qdq_form_answers_such_rows_with_nan(name):
-    model, shape, _ = STATIC[name]
-    quantized = forced(model, [{"x": normal(64, *shape)}], "static", 0.5, "qdq")
-    np.testing.assert_array_equal(*assert_not_finite_like_float(model, quantized, shape, np.nan))
-    x = normal(3, *shape, seed=1)
-    x[1] *= 10
-    for output in run(quantized, x=x):
-        assert np.isnan(output[1]).all()
-        assert np.isfinite(output[[0, 2]]).all()
+@pytest.mark.parametrize("other", ["h", "x"])
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_convs_in_a_loop_are_checked_at_each_turn(dtype, other):
+    kind, numbers = f"{dtype}[n, 32, 4, 4]", "f4" if dtype == "float" else "f2"
+    model = parse(
+        f"""({kind} x) => ({kind} y) {{
+            y = Loop(steps, "", x) <body = each (int64 i, bool go, {kind} h)
+                => (bool more, {kind} b) {{
+                more = Identity(go)  a = Conv(h, w)  c = Add(a, {other})  b = Conv(c, v)
+            }}>
+        }}""",
+        steps=np.int64(2),
+        w=weight(32, 32, 1, 1).astype(numbers),
+        v=weight(32, 32, 1, 1, seed=1).astype(numbers),
+    )
+    x = normal(16, 32, 4, 4).astype(numbers)
+    quantized = forced(model, [{"x": x}], "static")
+    (usual,) = run(quantized, x=x)
+    x[3] *= 20
+    (actual,) = run(quantized, x=x)
+    assert decibels(run(model, x=x)[0][3], actual[3]) > 30
+    np.testing.assert_array_equal(np.delete(actual, 3, 0), np.delete(usual, 3, 0))
+
+
+@pytest.mark.parametrize("format", ["integer", "qdq"])
+def test_heavy_tails_lose_no_row(format):
+    random = np.random.default_rng(0)
+    samples, x = (random.standard_t(3, (n, 16, 6, 6)).astype("f4") for n in (32, 1000))
+    quantized = forced(conv_net(), [{"x": samples}], "static", 0.5, format)
+    assert min(map(decibels, run(conv_net(), x=x)[0], run(quantized, x=x)[0])) > 15
 
 
 REGROUPED = {
@@ -184,7 +364,7 @@ REGROUPED = {
 
 
 @pytest.mark.parametrize("name", REGROUPED)
-def test_the_qdq_form_finds_the_row_where_the_model_regroups_them(name):
+def test_the_qdq_form_leaves_batch_mates_alone_in_any_layout(name):
     model = parse(
         f"(float[n, 5, 64] x) => (float[n, 5, 64] y) {{ {REGROUPED[name]} }}",
         w=weight(64, 64),
@@ -198,7 +378,7 @@ def test_the_qdq_form_finds_the_row_where_the_model_regroups_them(name):
     (usual,) = run(quantized, x=x)
     x[1, 3] *= 20
     (actual,) = run(quantized, x=x)
-    assert np.isnan(actual[1]).all()
+    assert decibels(run(model, x=x)[0][1], actual[1]) > 30
     np.testing.assert_array_equal(actual[[0, 2, 3]], usual[[0, 2, 3]])
 
 

@@ -95,7 +95,7 @@ def test_on_a_cpu_that_saturates(tmp_path):
     cases += [("MatMul", "static", "qdq", False), ("MatMul", "dynamic", "integer", True)]
     cases += [(kind, "static", "qdq", False) for kind in ("Chain", "Rectified", "Depthwise3")]
     cases += [(f"Depthwise{side}", "static", "integer", False) for side in (3, 5, 7)]
-    cases += [("MatMul", "8-bit", "ort", False), ("Chain", "static", "qdq", True)]
+    cases += [("MatMul", "8-bit", "ort", False)]
     for kind, mode, format, assume_vnni in cases:
         (model, x), name = ones(kind), f"{kind}-{mode}-{format}-{assume_vnni}"
         quantized = forced(model, [{"x": x}], mode, None, format, assume_vnni)
@@ -105,5 +105,5 @@ def test_on_a_cpu_that_saturates(tmp_path):
     command = [*prefix, sys.executable, "-c", RUN_ALL]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     wrong = [n for n, y in expected.items() if decibels(y, np.load(tmp_path / f"{n}.npy")) < 35]
-    # Those made for VNNI show that this CPU does saturate, in the QDQ form too.
-    assert wrong == ["MatMul-dynamic-integer-True", "Chain-static-qdq-True"]
+    # The one that was made for VNNI shows that this CPU does saturate.
+    assert wrong == ["MatMul-dynamic-integer-True"]

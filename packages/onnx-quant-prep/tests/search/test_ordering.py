@@ -54,9 +54,9 @@ def test_for_size_four_bits_are_tried_even_if_slow():
     assert modes(savings, "size") == ["weight-only", "8-bit", "4-bit"]
 
 
-def test_in_a_chain_a_slow_conv_is_credited_but_for_the_first():
+def test_in_a_chain_a_slow_conv_is_credited():
     stem, wide, depthwise = (trial(group("conv"), s, mode="static") for s in (-0.1, 0.4, -0.1))
-    assert savings_in_a_chain([stem, wide, depthwise]) == {depthwise: 0.4}
+    assert savings_in_a_chain([stem, wide, depthwise]) == {stem: 0.4, depthwise: 0.4}
 
 
 def test_in_a_chain_a_conv_that_gains_little_or_is_faster_dynamic_leaves_no_gap():

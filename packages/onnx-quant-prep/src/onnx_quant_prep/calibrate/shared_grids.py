@@ -20,8 +20,8 @@ def with_integer_sums(plan: Plan, blocks: Iterable[Block], calibration: Calibrat
         readers = list(dict.fromkeys(node for block in stream for node in block.readers))
         seen = [calibration.inputs[node.name] for node in readers]
         lows = [each.low * each.headroom for each in seen]
-        highs = [each.high * each.headroom for each in seen]
-        peaks = [np.maximum(each.peak, each.usual_peak) for each in seen]
+        highs = [each.static_high for each in seen]
+        peaks = [each.static_peak for each in seen]
         # Two Convs may cancel each other, so each can be far larger than their sum.
         for block in (each for each in stream if len(each.writers) > 1):
             for term in (calibration.outputs[node.name] for node in block.writers):

@@ -27,6 +27,8 @@ _NOTABLE_MEAN = 0.02
 _AFTER_FEEDBACK = 0.65
 # The weight's noise is estimated on about this many of its values.
 _SAMPLED_WEIGHTS = 2**16
+# The QDQ form shrinks a row that does not fit at no cost in time, so its grids need little room.
+_QDQ_HEADROOM = 1.15
 # A row's grid is lopsided where the input is, as after a GELU. Some levels stay on either side.
 _ZERO_POINTS = np.array([16, 24, 32, 48, 64, 80, 96, 160, 176, 192, 208, 224, 240])
 
@@ -53,7 +55,14 @@ class Smoother:
         summaries = [summarize(node) for node in self._nodes]
         self._weight_peak = np.max([peak for peak, _ in summaries], axis=0)
         self._weight_power = np.sum([power for _, power in summaries], axis=0)
-        self._input_peak = np.maximum(self._input.peak, self._input.usual_peak).astype(np.float64)
+        seen = self._input
+        if output_format.format == "qdq" and output_format.never_clips:
+            peak = np.maximum(seen.peak, seen.usual_peak)
+            self._static_ends = seen.low * _QDQ_HEADROOM, seen.high * _QDQ_HEADROOM
+        else:
+            peak = seen.static_peak
+            self._static_ends = seen.low * seen.headroom, seen.static_high
+        self._input_peak = peak.astype(np.float64)
         self._loudest = np.argsort(-self._input_peak * self._weight_peak, kind="stable")
         self._divisors: dict[tuple[float | None, int | None], Array] = {}
         self._weight_noises: dict[tuple[Setting, bool], float] = {}
@@ -148,8 +157,8 @@ class Smoother:
         return rounded / divisor, rounded * divisor
 
     def _range(self, mode: Mode, on_input: Array) -> tuple[float, float]:
-        factor = (self._input.headroom if mode == "static" else 1) * on_input
-        return float((self._input.low * factor).min()), float((self._input.high * factor).max())
+        low, high = self._static_ends if mode == "static" else (self._input.low, self._input.high)
+        return float((low * on_input).min()), float((high * on_input).max())
 
     def _input_noise(self, mode: Mode, setting: Setting) -> float:
         if mode in ("weight-only", "4-bit"):
@@ -230,11 +239,13 @@ def summarize(node: QuantizableNode) -> tuple[Array, Array]:
 
 
 def _output_reach(node: QuantizableNode, seen: Statistics) -> Array:
-    """A channel that the Relu silenced in calibration keeps some room too."""
+    """A channel that was quiet in calibration may wake up, so it gets half the median or more."""
     if node.rectifier is None:
         reach = np.maximum(seen.peak * seen.headroom, seen.usual_peak)
     else:
         reach = np.maximum(seen.high, seen.peak / 4) * seen.headroom
         reach = np.maximum(reach, seen.usual_peak - 2 * np.maximum(-seen.mean, 0))
+    reach = np.maximum(reach, seen.rare_peak)
+    reach = np.maximum(reach, np.median(reach) / 2)
     capped: Array = np.minimum(reach, node.ceiling).astype(np.float32)
     return capped

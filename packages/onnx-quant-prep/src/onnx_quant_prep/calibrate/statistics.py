@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_quant_prep.calibrate.correlations import factor_loadings
 from onnx_quant_prep.calibrate.stages import Ranks, Stage, StagedModel
-from onnx_quant_prep.calibrate.taps import Tap, Tapper, input_tap, output_tap
+from onnx_quant_prep.calibrate.taps import Tap, Tapper, input_tap, output_tap, rectifier_tap
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.runtime.memory import return_freed_memory
 from onnx_quant_prep.runtime.session import Session, Values
@@ -23,13 +23,18 @@ _KEPT_BATCHES = 24
 _DEVIATIONS = 4.5
 # Static grids cover the peak expected in this many rows, within these multiples of the one seen.
 _COVERED_ROWS = 3e5
-_LEAST_HEADROOM, _MOST_HEADROOM = 1.15, 6.0
+_LEAST_HEADROOM = 1.5
+_MOST_HEADROOM = 6.0
+# A channel that is mostly negative, and so is switched off by its rectifier, detects some rare
+# feature. On new kinds of input it gets up to this many standard deviations above its mean.
+_RARE_DEVIATIONS = 14.0
 
 
 class Statistics:
     """Of a [rows, channels] stream. `kept` is a uniform sample of its rows.
 
-    `extremes` has each channel's lowest and highest value in each of the first batches.
+    `extremes` has each channel's lowest and highest value in each of the first batches. If a
+    rectifier makes the stream, `rare_high` is the `rare_peak` of that rectifier's input.
     """
 
     def __init__(self, channels: int, sampled_values: int = _SAMPLED_VALUES) -> None:
@@ -39,6 +44,7 @@ class Statistics:
             _SAMPLED_ROWS, max(sampled_values // channels, _KEPT_ROWS if sampled_values else 0)
         )
         self.kept = np.empty((room, channels), ir.DataType.BFLOAT16.numpy())
+        self.rare_high = np.zeros(channels, np.float32)
         self.extremes: list[Array] = []
         self.loadings: Array | None = None
         self._sum, self._squares = np.zeros(channels), np.zeros(channels)
@@ -92,6 +98,27 @@ class Statistics:
         """What a bell-shaped channel would reach. Few rows understate `peak`, but not this."""
         usual: Array = np.abs(self.mean) + _DEVIATIONS * np.sqrt(self.variance)
         return usual
+
+    @property
+    def rare_peak(self) -> Array:
+        """What each channel may reach on inputs unlike the samples. It grows with its rarity."""
+        deviation = np.sqrt(self.variance)
+        rarity = np.clip(-self.mean / np.maximum(deviation, 1e-30), 0, 1)
+        deviations = _DEVIATIONS + rarity * (_RARE_DEVIATIONS - _DEVIATIONS)
+        peak: Array = np.maximum(self.mean + deviations * deviation, 0)
+        return peak
+
+    @property
+    def static_high(self) -> Array:
+        """What a static grid should cover of each channel."""
+        high: Array = np.maximum(self.high * self.headroom, self.rare_high)
+        return high
+
+    @property
+    def static_peak(self) -> Array:
+        """The size of each channel that smoothing should assume for a static grid."""
+        peak: Array = np.max([self.peak, self.usual_peak, self.rare_high / _LEAST_HEADROOM], axis=0)
+        return peak
 
     @property
     def headroom(self) -> Array:
@@ -161,6 +188,12 @@ def calibrate(
     for node in (node for node in nodes if node.kind == "conv"):
         calibration.outputs[node.name] = Statistics(node.out_channels, sampled_values=0)
 
+    rectified = [node for node in nodes if node.input_rectifier is not None]
+    unrectified = {node.input: Statistics(node.in_channels, sampled_values=0) for node in rectified}
+    rectifier_taps = {
+        node.input: (rectifier_tap(node), unrectified[node.input]) for node in rectified
+    }
+
     sampled_bytes = sum(each.kept.nbytes for each in calibration.inputs.values())
     tapped: dict[tuple[Stage, Ranks], tuple[Session, list[tuple[str, Tap, Statistics]]]] = {}
     for values in feeds:
@@ -168,11 +201,11 @@ def calibrate(
         for stage in staged.stages(values):
             key = stage, stage.ranks(values)
             if key not in tapped:
-                tapped[key] = _tap(stage, values, calibration)
+                tapped[key] = _tap(stage, values, calibration, rectifier_taps.values())
             session, taps = tapped[key]
             values = values | session.run(values)
             for name, tap, statistics in taps:
-                if statistics is calibration.outputs.get(tap.at, calibration.inputs[tap.at]):
+                if statistics is calibration.outputs.get(tap.at, calibration.inputs.get(tap.at)):
                     calibration.rows[tap.at] += values[name].size // tap.channels
                 if (statistics, name) not in counted:
                     counted.add((statistics, name))
@@ -183,11 +216,20 @@ def calibrate(
     staged.release()
     for statistics in dict.fromkeys(calibration.inputs.values()):
         statistics.finish()
+    for node in rectified:
+        before, after = unrectified[node.input], calibration.inputs[node.name]
+        if before.count:
+            after.rare_high = np.maximum(
+                after.rare_high, before.rare_peak.clip(0, node.input_ceiling)
+            )
     return calibration
 
 
 def _tap(
-    stage: Stage, values: Values, calibration: Calibration
+    stage: Stage,
+    values: Values,
+    calibration: Calibration,
+    rectifier_taps: Iterable[tuple[Tap, Statistics]],
 ) -> tuple[Session, list[tuple[str, Tap, Statistics]]]:
     model = stage.with_ranks(values)
     tapper, taps = Tapper(model), []
@@ -196,6 +238,8 @@ def _tap(
             if node.name in found:
                 tap = make_tap(node)
                 taps.append((tapper.expose(tap), tap, found[node.name]))
+    names = model.node_names()
+    taps += [(tapper.expose(tap), tap, found) for tap, found in rectifier_taps if tap.at in names]
     if len(model.graph.outputs) == len(stage.model.graph.outputs):
         return stage.session(values), taps
     stage.release()

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.model import Model
 from onnx_quant_prep.model.naming import fresh, names_in_use, values_by_name
-from onnx_quant_prep.model.walk import bodies, name_of
+from onnx_quant_prep.model.walk import bodies, name_of, operand
 from onnx_quant_prep.select.nodes import QuantizableNode
 
 
@@ -34,6 +34,14 @@ def input_tap(node: QuantizableNode) -> Tap:
 
 def output_tap(node: QuantizableNode) -> Tap:
     return Tap(node.name, node.output, node.out_channels, _channels_last(node))
+
+
+def rectifier_tap(node: QuantizableNode) -> Tap:
+    """The node's input as it was before its rectifier."""
+    rectifier = node.input_rectifier
+    assert rectifier is not None
+    before = name_of(operand(rectifier, 0))
+    return Tap(name_of(rectifier), before, node.in_channels, _channels_last(node))
 
 
 def _channels_last(node: QuantizableNode) -> list[int] | None:

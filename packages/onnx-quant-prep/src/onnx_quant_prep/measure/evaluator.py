@@ -102,7 +102,7 @@ class Evaluator:
             return StreamScore(self.long_stream.steps, self.scorer.ruined())
 
     def score(self, model: Model, half: Batches, positions: Iterable[int]) -> Score:
-        return self.scorer.score(Session(model), half, positions)
+        return self.scorer.score(Session(model, arena=True), half, positions)
 
 
 def _require_repeatable(model: Model, run: Run, half: Batches, outputs: list[str]) -> None:

@@ -1,6 +1,6 @@
 """Traversal of a graph and the bodies of its control-flow nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -43,6 +43,19 @@ def reads(node: ir.Node) -> list[ir.Value]:
     for body in bodies(node):
         values += [value for inner in body for value in reads(inner) if value.graph is not body]
     return list(dict.fromkeys(values))
+
+
+def ancestors(nodes: Iterable[ir.Node], within: Container[ir.Node] | None = None) -> set[ir.Node]:
+    """The nodes and all that they depend on, through the nodes `within` if those are given."""
+    found = set[ir.Node]()
+    waiting = list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if node not in found and (within is None or node in within):
+            found.add(node)
+            producers = (value.producer() for value in reads(node))
+            waiting += [each for each in producers if each is not None]
+    return found
 
 
 def operand(node: ir.Node, position: int) -> ir.Value:

@@ -19,7 +19,7 @@ _LEGEND = (
 _TERMS = {
     "per-row": "Each row of the input, such as a token, is rounded on a scale of its own.",
     "dynamic": "The input is rounded on one scale that is found for each batch.",
-    "static": "The input is rounded on a fixed scale, which covers the range of the samples.",
+    "static": "The input is rounded on a fixed scale. A row beyond it is not clipped.",
     "weight-only": "The weights are stored in int8 and expanded on loading: smaller, not faster.",
     "8-bit": "The weights have 8 bits, with a scale for each small block of them.",
     "4-bit": "The weights have 4 bits, with a scale for each small block of them.",

@@ -9,14 +9,17 @@ from onnx_quant_prep.model.model import Model
 from onnx_quant_prep.model.walk import all_graphs, all_nodes, name_of
 from onnx_quant_prep.rewrite.conv import ConvEmitter
 from onnx_quant_prep.rewrite.emitter import Emitter, RoundingCache
+from onnx_quant_prep.rewrite.fallback import add_fallbacks
 from onnx_quant_prep.rewrite.flow import Flow, trace_floats
 from onnx_quant_prep.rewrite.fused import emit_attention, emit_float_attention, emit_lstm
-from onnx_quant_prep.rewrite.guards import add_fallback, add_refusal
 from onnx_quant_prep.rewrite.matmul import emit_matmul
 from onnx_quant_prep.rewrite.norms import split_norms
+from onnx_quant_prep.rewrite.recipe_v4.guards import add_fallback, prepare_refusal
+from onnx_quant_prep.rewrite.recipe_v4.spans import find_span
 from onnx_quant_prep.rewrite.scheme import OutputFormat, Plan, Scheme
-from onnx_quant_prep.rewrite.spans import find_span
+from onnx_quant_prep.rewrite.segments import Segment, find_segments
 from onnx_quant_prep.rewrite.stored import emit_table, emit_weight_only
+from onnx_quant_prep.rewrite.streams import Block, integer_blocks
 from onnx_quant_prep.select.nodes import Kind, QuantizableNode
 
 _Emitters = Mapping[Kind, Callable[[Emitter, QuantizableNode, Scheme], None]]
@@ -38,9 +41,20 @@ def rewrite(
     is_guarded = output_format.guarded and not is_stage
     flow = trace_floats(result.graph, nodes) if is_guarded else Flow()
     static = [node for node in present if is_guarded and plan[node.name].mode == "static"]
-    spans = [find_span(result, graph, static, flow) for graph in all_graphs(result.graph)]
+    blocks = integer_blocks(present, plan)
+    is_qdq = output_format.format == "qdq"
+    graphs = all_graphs(result.graph)
+    segments, v4_spans = [], []
+    if not output_format.every_grid:
+        v4_spans = [span for graph in graphs if (span := find_span(result, graph, static, flow))]
+    elif not is_qdq:
+        # A MatMul, and any node of the QDQ form, fits its grid to each row instead.
+        checked = [node for node in static if node.kind != "matmul"]
+        segments = [each for graph in graphs for each in find_segments(result, graph, checked)]
+        blocks = [block for block in blocks if not segments or _lies_in_one(block, segments)]
+    v4_refusals = [prepare_refusal(span) for span in v4_spans if is_qdq]
 
-    convs = ConvEmitter(present, {node.name: plan[node.name] for node in present})
+    convs = ConvEmitter({node.name: plan[node.name] for node in present}, blocks)
     emit = Emitter(result, output_format, {} if cache is None else cache, flow)
     usual: _Emitters = {
         "matmul": emit_matmul,
@@ -70,12 +84,19 @@ def rewrite(
                     usual[node.kind](emit, node, scheme)
 
     emit_all(result.graph, is_fallback=False)
-    for span in filter(None, spans):
-        if output_format.format == "qdq":
-            add_refusal(emit, span, plan)
-        else:
-            add_fallback(emit, span, plan, partial(emit_all, is_fallback=True))
+    emit_in_float = partial(emit_all, is_fallback=True)
+    add_fallbacks(emit, segments, emit_in_float)
+    for add_refusal in v4_refusals:
+        add_refusal(emit, plan)
+    for span in [] if is_qdq else v4_spans:
+        add_fallback(emit, span, plan, emit_in_float)
     result.pruned()
     if output_format.split_norms:
         split_norms(result)
     return result
+
+
+def _lies_in_one(block: Block, segments: list[Segment]) -> bool:
+    """Integers that went from one segment to another would bypass the fallback between them."""
+    names = {block.sum.name, *(node.name for node in (*block.writers, *block.readers))}
+    return any(names <= set(map(name_of, segment.copy)) for segment in segments)

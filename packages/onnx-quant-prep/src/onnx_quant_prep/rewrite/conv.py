@@ -4,22 +4,25 @@ ONNX Runtime's fast kernel is QLinearConv, which rounds its output too, on one g
 tensor. Each channel is therefore stretched to fill that grid, and shrunk back afterwards.
 """
 
+from collections.abc import Iterable
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.walk import attribute, name_of
-from onnx_quant_prep.rewrite.emitter import Emitter
+from onnx_quant_prep.rewrite.checks import bottom_level, float_level, top_level
+from onnx_quant_prep.rewrite.emitter import UINT8_REDUCTION_OPSET, Emitter
 from onnx_quant_prep.rewrite.matmul import static_product
-from onnx_quant_prep.rewrite.qdq import fake_quantized, stored_weight
+from onnx_quant_prep.rewrite.qdq import on_grid, stored_weight
 from onnx_quant_prep.rewrite.rounding import TINY, Rounded, round_weight, unsigned_grid
 from onnx_quant_prep.rewrite.scheme import Plan, Scheme
-from onnx_quant_prep.rewrite.streams import Block, integer_blocks
+from onnx_quant_prep.rewrite.streams import Block
 from onnx_quant_prep.select.nodes import QuantizableNode
 
 # A term of a sum can take it across its whole grid in either direction, in steps of this many.
 _TERM_STEP = 2
-_INTEGER_POOL_OPSET = 12
 
 
 class ConvEmitter:
@@ -28,9 +31,9 @@ class ConvEmitter:
     `blocks` has the residual sums that are to be integer ones, by the name of their Add.
     """
 
-    def __init__(self, nodes: list[QuantizableNode], plan: Plan) -> None:
+    def __init__(self, plan: Plan, blocks: Iterable[Block]) -> None:
         self._plan = plan
-        self.blocks = {block.sum.name: block for block in integer_blocks(nodes, plan)}
+        self.blocks = {block.sum.name: block for block in blocks}
         self._integer_inputs: dict[str, ir.Value] = {}
         # By the name of the float value, and in steps of its stream's grid.
         self._terms: dict[str, ir.Value] = {}
@@ -53,8 +56,10 @@ class ConvEmitter:
             if reader.input not in self._terms:
                 integers = self._integers(emit, reader)
                 self._terms[reader.input] = emit.unshared("DequantizeLinear", integers, *grid)
+                emit.checks[lead.name] += emit.checks[reader.name]
         value = emit.like(emit.original, "Add", *map(self._terms.pop, block.sum.terms))
         value = emit.op("QuantizeLinear", value, *grid)
+        _check(emit, lead, value, rectified=block.sum.rectified)
         for reader in (each for each in block.readers if each.input == block.sum.output):
             self._integer_inputs[reader.name] = value
         value = emit.op("DequantizeLinear", value, *grid)
@@ -81,7 +86,9 @@ class ConvEmitter:
             return self._integer_inputs[node.name]
         scheme = self._plan[node.name]
         grid = map(emit.constant, unsigned_grid(scheme))
-        return emit.op("QuantizeLinear", _input(emit, node, scheme), *grid)
+        value = _input(emit, node, scheme)
+        emit.checks[node.name].append(partial(float_level, emit, node, scheme, value))
+        return emit.op("QuantizeLinear", value, *grid)
 
     def _static(self, emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
         step, zero = unsigned_grid(scheme)
@@ -117,18 +124,26 @@ class ConvEmitter:
         value = emit.like(node.node, "QLinearConv", *inputs, **node.node.attributes)
 
         if block is not None:
+            # Where the other term is the stream itself, a clipped term shows in the sum.
+            if len(block.writers) > 1:
+                _check(emit, node, value, rectified=block.sum.rectified)
             term_grid = emit.constant(_TERM_STEP, np.float32), out_grid[1]
             self._terms[node.output] = emit.unshared("DequantizeLinear", value, *term_grid)
-        elif follower is not None and node.feeds is not None:
+            return
+
+        # A channel whose grid ends at a Clip's ceiling is meant to stop there.
+        may_clip = out_steps * 255.5 < node.ceiling
+        _check(emit, node, value, rectified=node.rectifier is not None, channels=may_clip)
+        if follower is not None and node.feeds is not None:
             self._integer_inputs[node.feeds] = value
-        else:
-            output = node.output
-            if node.pool is not None and scheme.integer_pool and emit.opset >= _INTEGER_POOL_OPSET:
-                # The grid has done the rectifier's work, and keeps the order of the values.
-                value = emit.like(node.pool, "MaxPool", value, **node.pool.attributes)
-                output = name_of(node.pool.outputs[0])
-            value = emit.op("DequantizeLinear", value, *out_grid)
-            emit.finish(node, emit.op("Mul", value, emit.channels(node, out_steps)), output)
+            return
+        output = node.output
+        if node.pool is not None and scheme.integer_pool and emit.opset >= UINT8_REDUCTION_OPSET:
+            # The grid has done the rectifier's work, and keeps the order of the values.
+            value = emit.like(node.pool, "MaxPool", value, **node.pool.attributes)
+            output = name_of(node.pool.outputs[0])
+        value = emit.op("DequantizeLinear", value, *out_grid)
+        emit.finish(node, emit.op("Mul", value, emit.channels(node, out_steps)), output)
 
     def _follower(self, node: QuantizableNode) -> Scheme | None:
         """The next Conv's scheme, if rounding to its grid does all that lies between the two."""
@@ -147,14 +162,37 @@ def _input(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> ir.Value:
     return emit.smoothed(node, emit.read(node, node.input), scheme)
 
 
+def _check(
+    emit: Emitter,
+    node: QuantizableNode,
+    codes: ir.Value,
+    *,
+    rectified: bool,
+    channels: Array | None = None,
+) -> None:
+    """Have the ends of an output grid checked. A rectifier's lower end is meant to clip."""
+    if channels is None or channels.any():
+        emit.checks[node.name].append(partial(top_level, emit, node, codes, channels))
+    if not rectified:
+        emit.checks[node.name].append(partial(bottom_level, emit, node, codes))
+
+
 def _qdq(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
     weight = emit.rounded(node, scheme)
-    inputs = [
-        fake_quantized(emit, _input(emit, node, scheme), scheme),
-        stored_weight(emit, weight.values, weight.scale, axis=0),
-        *([] if weight.bias is None else [emit.constant(weight.bias)]),
-    ]
-    emit.finish(node, emit.like(node.node, "Conv", *inputs, **node.node.attributes))
+    # A row that is enlarged after the Conv must get its bias after that.
+    bias_comes_last = emit.output_format.never_clips
+
+    def product(rounded: ir.Value) -> ir.Value:
+        inputs = [rounded, stored_weight(emit, weight.values, weight.scale, axis=0)]
+        if weight.bias is not None and not bias_comes_last:
+            inputs.append(emit.constant(weight.bias))
+        return emit.like(node.node, "Conv", *inputs, **node.node.attributes)
+
+    reduce = partial(emit.reduce_rows, rank=node.weight.ndim)
+    value = on_grid(emit, _input(emit, node, scheme), scheme, product, reduce)
+    if weight.bias is not None and bias_comes_last:
+        value = emit.op("Add", value, emit.channels(node, weight.bias))
+    emit.finish(node, value)
 
 
 def _dynamic(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:

@@ -1,6 +1,7 @@
 """Building the nodes that stand in for a quantized one."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,10 +22,15 @@ from onnx_quant_prep.select.nodes import QuantizableNode
 
 # The last rounding of each node's weight. A search builds many models that share most of them.
 RoundingCache = dict[QuantizableNode, tuple[Scheme, Rounded]]
+# From this opset on, MaxPool, ReduceMax and ReduceMin take uint8.
+UINT8_REDUCTION_OPSET = 12
 
 
 class Emitter:
-    """Edits `model`, adding nodes before `original`. Equal constants and nodes are made once."""
+    """Edits `model`, adding nodes before `original`. Equal constants and nodes are made once.
+
+    `checks` has, by the name of a static node, functions that emit the checks of its grids.
+    """
 
     original: ir.Node
 
@@ -33,6 +39,7 @@ class Emitter:
     ) -> None:
         self.output_format = output_format
         self.flow = flow
+        self.checks: dict[str, list[Callable[[], ir.Value]]] = defaultdict(list)
         self.takes_single_tokens = has_cache(model.graph)
         self._model, self._cache = model, cache
         self._values = values_by_name(model.graph)
@@ -46,12 +53,15 @@ class Emitter:
         return self._model.opset
 
     @contextmanager
-    def inside(self, graph: ir.Graph) -> Iterator[None]:
-        """Add nodes at the end of `graph`, whose values hide any others of their names."""
+    def inside(self, graph: ir.Graph, *, at_start: bool = False) -> Iterator[None]:
+        """Add nodes at the end or start of `graph`, whose values hide any others of their names."""
         outer = self._values, self.original
         self._values = self._values | values_by_name(graph)
         self.original = end = ir.node("Identity", [], name=self.name("end"), num_outputs=0)
-        graph.append(end)
+        if at_start:
+            graph[0].prepend(end)
+        else:
+            graph.append(end)
         yield
         graph.remove(end)
         self._values, self.original = outer
@@ -142,9 +152,16 @@ class Emitter:
         return self._add(node, self.original)
 
     def reduce_last(self, op_type: str, value: ir.Value) -> ir.Value:
+        return self._reduce(op_type, value, [-1])
+
+    def reduce_rows(self, op_type: str, value: ir.Value, rank: int) -> ir.Value:
+        """Over all axes but the first."""
+        return self._reduce(op_type, value, list(range(1, rank)))
+
+    def _reduce(self, op_type: str, value: ir.Value, axes: list[int]) -> ir.Value:
         if self.opset >= 18:
-            return self.op(op_type, value, self.constant([-1], np.int64))
-        return self.op(op_type, value, axes=[-1])
+            return self.op(op_type, value, self.constant(axes, np.int64))
+        return self.op(op_type, value, axes=axes)
 
     def channels(self, node: QuantizableNode, vector: Array) -> ir.Value:
         """A vector, shaped to broadcast along the channel axis of the node's input or output."""

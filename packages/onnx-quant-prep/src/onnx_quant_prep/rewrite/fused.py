@@ -1,9 +1,12 @@
 """LSTM and fused Attention, whose integer forms are ONNX Runtime's own operators."""
 
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 
 from onnx_quant_prep.model.walk import name_of, optional_operand
+from onnx_quant_prep.rewrite.checks import float_level
 from onnx_quant_prep.rewrite.emitter import Emitter
 from onnx_quant_prep.rewrite.rounding import Rounded, unsigned_grid
 from onnx_quant_prep.rewrite.scheme import Scheme
@@ -17,6 +20,7 @@ def emit_attention(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None
     original, weight = emit.original, emit.rounded(node, scheme)
     value = emit.smoothed(node, emit.read(node, node.input), scheme)
     if scheme.mode == "static":
+        emit.checks[node.name].append(partial(float_level, emit, node, scheme, value))
         step, zero = map(emit.constant, unsigned_grid(scheme))
         value = emit.op("QuantizeLinear", value, step, zero)
     else:

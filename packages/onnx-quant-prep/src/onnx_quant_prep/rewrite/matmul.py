@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.rewrite.emitter import Emitter
-from onnx_quant_prep.rewrite.qdq import fake_quantized, stored_weight
+from onnx_quant_prep.rewrite.qdq import on_grid, stored_weight
 from onnx_quant_prep.rewrite.rounding import (
     BLOCK_SIZES,
     TINY,
@@ -28,6 +28,7 @@ def emit_matmul(
     emit: Emitter, node: QuantizableNode, scheme: Scheme, *, per_row: bool = False
 ) -> None:
     """With `per_row`, a static node's weights serve rows that have grids of their own."""
+    per_row |= scheme.mode == "static" and emit.output_format.never_clips
     in_blocks = scheme.mode in BLOCK_BITS
     weight = emit.rounded(
         node, scheme, (lambda: round_in_blocks(node, scheme)) if in_blocks else None
@@ -36,9 +37,12 @@ def emit_matmul(
     value = emit.smoothed(node, source, scheme)
 
     if emit.output_format.format == "qdq":
-        value = fake_quantized(emit, value, scheme)
-        matrix = stored_weight(emit, weight.values.T, weight.scale, axis=1)
-        value = emit.like(node.node, "MatMul", value, matrix)
+
+        def product(rounded: ir.Value) -> ir.Value:
+            matrix = stored_weight(emit, weight.values.T, weight.scale, axis=1)
+            return emit.like(node.node, "MatMul", rounded, matrix)
+
+        value = on_grid(emit, value, scheme, product, emit.reduce_last)
     elif in_blocks:
         value = _block_product(emit, node, BLOCK_BITS[scheme.mode], value, weight)
     elif scheme.mode == "per-row" or per_row:

@@ -1,5 +1,7 @@
 """Symmetric int8 QuantizeLinear and DequantizeLinear pairs, as TensorRT reads them."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -9,11 +11,34 @@ from onnx_quant_prep.rewrite.rounding import TINY
 from onnx_quant_prep.rewrite.scheme import Scheme
 
 
-def fake_quantized(emit: Emitter, value: ir.Value, scheme: Scheme) -> ir.Value:
-    """`value` rounded to the scheme's grid, for one consumer. Others still read it in float."""
+def on_grid(
+    emit: Emitter,
+    value: ir.Value,
+    scheme: Scheme,
+    product: Callable[[ir.Value], ir.Value],
+    reduce: Callable[[str, ir.Value], ir.Value],
+) -> ir.Value:
+    """The `product` of `value`, rounded to the scheme's grid. `reduce` reduces each of its rows.
+
+    A row that goes beyond the grid is shrunk to fit it, and its product is enlarged to match. That
+    is exact for a product without a bias. A row that fits is divided and multiplied by 1.
+    """
     assert scheme.input_range is not None
     low, high = scheme.input_range
-    grid = emit.constant(max(-low / 127, high / 127, TINY), np.float32), emit.constant(0, np.int8)
+    step = max(-low / 127, high / 127, float(TINY))
+    if not emit.output_format.never_clips:
+        return product(_rounded(emit, value, step))
+    # ReduceMax passes over NaN. The mean does not, and is otherwise below the peak.
+    sizes = emit.op("Abs", value)
+    end = emit.constant(step * 127, np.float32)
+    peak = emit.op("Max", reduce("ReduceMax", sizes), reduce("ReduceMean", sizes), end)
+    excess = emit.op("Div", peak, end)
+    return emit.op("Mul", product(_rounded(emit, emit.op("Div", value, excess), step)), excess)
+
+
+def _rounded(emit: Emitter, value: ir.Value, step: float) -> ir.Value:
+    """For one consumer. Others still read the value in float."""
+    grid = emit.constant(step, np.float32), emit.constant(0, np.int8)
     return emit.unshared("DequantizeLinear", emit.op("QuantizeLinear", value, *grid), *grid)
 
 

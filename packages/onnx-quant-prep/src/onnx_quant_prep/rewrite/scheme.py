@@ -37,8 +37,9 @@ class OutputFormat:
     assume_vnni: the CPU does not saturate, so weights may use all 8 bits.
     split_norms: keep ONNX Runtime from fusing layer norms with the additions before them.
     batch_independent: no grid may depend on more than one row.
-    guarded: the model checks for rows that are NaN or beyond a fixed grid. It is false only for
+    guarded: the model looks after rows that are NaN or beyond a static grid. It is false for
         recipes before version 4, which also keep their longer form of the mode "per-row".
+    every_grid: it does so at every static grid. In a recipe of version 4, it does at the first.
     """
 
     format: Format = "integer"
@@ -46,6 +47,11 @@ class OutputFormat:
     split_norms: bool = False
     batch_independent: bool = True
     guarded: bool = True
+    every_grid: bool = True
+
+    @property
+    def never_clips(self) -> bool:
+        return self.guarded and self.every_grid
 
     @property
     def opset(self) -> int:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto
 
 from onnx_quant_prep.errors import InputError, ModelRunError, first_line
+from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.model import Model
-from onnx_quant_prep.runtime.mapped import data_file_of, release_pages
+from onnx_quant_prep.runtime.mapped import DataFile, data_file_of, release_pages
 from onnx_quant_prep.runtime.memory import free_dropped_models, return_freed_memory
 from onnx_quant_prep.runtime.randomness import fix_draws
 
@@ -25,6 +27,7 @@ Values = dict[str, Any]
 _TINY_BYTES = 2**17
 _ACTIVATIONS_PER_INPUT = 4
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_USE_BUFFERS = "session.use_external_initializer_file_buffers_directly"
 
 
 def available_cores() -> int:
@@ -32,7 +35,11 @@ def available_cores() -> int:
 
 
 class Session:
-    """Runs a model. `arena` keeps buffers between runs: true to deployment, but hungry."""
+    """Runs a model. A session that is timed is given its `threads`.
+
+    An `arena` keeps buffers between runs, as a deployed model does. That takes memory while the
+    session is idle, but less while a whole model runs, since the heap is not cut into pieces.
+    """
 
     def __init__(self, model: Model, *, threads: int | None = None, arena: bool = False) -> None:
         model = fix_draws(model)
@@ -50,22 +57,15 @@ class Session:
         options.enable_cpu_mem_arena, options.enable_mem_pattern = arena, False
         # Many sessions are alive at once, and idle ones must not hold the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(arena)))
+        spinning = "0" if threads is None else "1"
+        options.add_session_config_entry("session.intra_op.allow_spinning", spinning)
         proto = model.to_external_proto("weights")
-        if (file := data_file_of(weights)) is not None:
-            release_pages(weights)
-            options.add_session_config_entry(_DATA_FOLDER, str(file.path.parent))
-            for tensor in proto.graph.initializer:
-                if tensor.name in file.offsets:
-                    location, offset, _ = tensor.external_data
-                    location.value = file.path.name
-                    offset.value = str(file.offsets[tensor.name])
-                    del weights[tensor.name]
-        # ONNX Runtime may keep pointers into these.
-        self._arrays = [np.ascontiguousarray(array) for array in weights.values()]
-        self._values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in self._arrays]
-        if self._values:
-            options.add_external_initializers(list(weights), self._values)
+        # ONNX Runtime keeps pointers into these.
+        self._buffers: list[Any]
+        if (file := data_file_of(weights)) is None:
+            self._buffers = _lend_arrays(weights, proto, options)
+        else:
+            self._buffers = _point_to_file(file, weights, proto, options)
         graph = proto.SerializeToString()
         try:
             self._session = onnxruntime.InferenceSession(
@@ -93,6 +93,44 @@ class Session:
         # its memory alive.
         pairs = zip(self.output_types, outputs, strict=True)
         return {name: feed.get(name, output) for name, output in pairs}
+
+
+def _lend_arrays(weights: Mapping[str, Array], proto: ModelProto, options: Any) -> list[Any]:
+    """Each weight becomes a file in memory, which recent releases read without a copy."""
+    files = {
+        f"weight{number}": np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        for number, array in enumerate(weights.values())
+    }
+    _relocate(proto, {name: (file, 0) for name, file in zip(weights, files, strict=True)})
+    buffers = list(files.values())
+    if buffers:
+        options.add_session_config_entry(_USE_BUFFERS, "1")
+        lengths = list(map(len, buffers))
+        options.add_external_initializers_from_files_in_memory(list(files), buffers, lengths)
+    return buffers
+
+
+def _point_to_file(
+    file: DataFile, weights: Mapping[str, Array], proto: ModelProto, options: Any
+) -> list[Any]:
+    """ONNX Runtime reads the file itself. It then takes no files in memory, and copies the rest."""
+    release_pages(weights)
+    options.add_session_config_entry(_DATA_FOLDER, str(file.path.parent))
+    _relocate(proto, {name: (file.path.name, offset) for name, offset in file.offsets.items()})
+    rest = [name for name in weights if name not in file.offsets]
+    arrays = [np.ascontiguousarray(weights[name]) for name in rest]
+    values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in arrays]
+    if rest:
+        options.add_external_initializers(rest, values)
+    return [*arrays, *values]
+
+
+def _relocate(proto: ModelProto, places: Mapping[str, tuple[str, int]]) -> None:
+    """Give each named weight its file and its offset there."""
+    for tensor in proto.graph.initializer:
+        if tensor.name in places:
+            location, offset, _ = tensor.external_data
+            location.value, offset.value = map(str, places[tensor.name])
 
 
 def _clock(threads: int) -> Callable[[], float]:

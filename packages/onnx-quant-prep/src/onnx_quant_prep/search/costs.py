@@ -12,6 +12,7 @@ from onnx_quant_prep.measure.evaluator import Evaluator
 from onnx_quant_prep.model.model import Model
 from onnx_quant_prep.model.walk import name_of
 from onnx_quant_prep.rewrite import rewrite
+from onnx_quant_prep.rewrite.fallback import misfit_probe
 from onnx_quant_prep.rewrite.scheme import Mode, OutputFormat, without_feedback
 from onnx_quant_prep.runtime.memory import return_freed_memory
 from onnx_quant_prep.runtime.session import Session, Values, time_runs
@@ -21,7 +22,8 @@ from onnx_quant_prep.select.nodes import QuantizableNode
 VARIABLE = "ONNX_QUANT_PREP_COST_MODEL"
 _STAGE_SECONDS = 0.12
 _MODEL_SECONDS = 1.0
-# Stages with more input than this are timed one at a time, since each session keeps its buffers.
+_PROBED_ROWS = 256
+# Models with more input than this are timed one at a time, since each session keeps its buffers.
 _LARGE_INPUT_BYTES = 2**22
 
 
@@ -37,6 +39,25 @@ def time_models(evaluator: Evaluator, models: Sequence[Model], budget: float) ->
     """Seconds for a typical batch or decode step, with the models taking turns."""
     sessions = [Session(model, threads=evaluator.threads, arena=True) for model in models]
     return time_runs(sessions, evaluator.timed.feed, budget)
+
+
+def has_large_batches(evaluator: Evaluator) -> bool:
+    return sum(array.nbytes for array in evaluator.timed.feed.values()) > _LARGE_INPUT_BYTES
+
+
+def fallback_share(evaluator: Evaluator, model: Model) -> float:
+    """The share of the held-out rows that the model computes again in float.
+
+    Models are timed on rows that they were calibrated on, so their timing leaves this work out.
+    """
+    probe = misfit_probe(model)
+    if probe is None:
+        return 0.0
+    session = Session(probe, arena=True)
+    half = evaluator.samples.held_out
+    positions = half.spread(_PROBED_ROWS)
+    shares = [max(map(np.mean, session.run(half.feeds[n]).values())) for n in positions]
+    return float(np.average(shares, weights=[max(half.rows[n], 1) for n in positions]))
 
 
 def is_estimated(output_format: OutputFormat) -> bool:

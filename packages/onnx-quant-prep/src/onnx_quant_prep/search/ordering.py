@@ -65,9 +65,9 @@ def savings_in_a_chain(trials: Sequence[Trial]) -> dict[Trial, float]:
 
     Timed alone, a Conv pays for converting its input and output, which can outweigh a depthwise
     Conv's whole work. Inside a chain it does not, and it is a gap in the chain that costs, as
-    a dynamic Conv makes one too. The first Conv has no chain before it, so its timing holds.
+    a dynamic Conv makes one too.
     """
-    static = [trial for trial in trials if trial.is_static_conv][1:]
+    static = [trial for trial in trials if trial.is_static_conv]
     savings = [trial.time_saved for trial in static if trial.time_saved > 0]
     typical = statistics.median(savings or [_TOKEN_SAVING])
     groups, credited = by_group(trials), {}

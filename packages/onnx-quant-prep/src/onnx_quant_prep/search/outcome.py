@@ -18,6 +18,8 @@ from onnx_quant_prep.search.costs import (
     CostModel,
     EstimatedCosts,
     MeasuredCosts,
+    fallback_share,
+    has_large_batches,
     is_estimated,
     time_models,
 )
@@ -50,7 +52,8 @@ _LEAST_BYTES_SAVED = 0.1
 class Winner:
     """A confirmed attempt, timed beside the user's float model.
 
-    `time_share` is its time over that model's, as the cost model sees it.
+    `time_share` is its time over that model's, as the cost model sees it. Both times of the
+    quantized model count a run of the float model for the `fallback_share` of the rows.
     """
 
     attempt: Attempt
@@ -58,6 +61,7 @@ class Winner:
     quantized_seconds: float
     time_share: float
     is_slower: bool
+    fallback_share: float
     note: str = ""
 
 
@@ -192,7 +196,11 @@ class _Contest:
         if len(finalists) < 2 or goal.optimize == "size" or goal.seconds_left <= 0:
             return next(iter(finalists), None)
         build = self.searcher.builder.build
-        times = self.costs.times([(each.choice, build(each.choice)) for each in finalists])
+        choices = [each.choice for each in finalists]
+        if has_large_batches(self.searcher.evaluator):
+            times = [self.costs.times([(choice, build(choice))])[0] for choice in choices]
+        else:
+            times = self.costs.times([(choice, build(choice)) for choice in choices])
         limit = min(times) * (1 + _TIMING_NOISE)
         return next(each for each, time in zip(finalists, times, strict=True) if time <= limit)
 
@@ -206,9 +214,18 @@ class _Contest:
         if is_estimated(self.searcher.builder.output_format):
             times = self.costs.times([({}, self.simplified.model), (attempt.choice, model)])
             share = times[1] / times[0] / self.simplified.speedup
+        redone = fallback_share(evaluator, model)
+        share += redone
         runs_as_float = all(each.is_expanded_at_load for each in attempt.choice.values())
         is_slower = not runs_as_float and share * self.simplified.speedup > 1 + _TIMING_NOISE
-        return Winner(attempt, before, after, share, is_slower)
+        return Winner(attempt, before, after + redone * before, share, is_slower, redone)
+
+
+def fallback_note(share: float) -> str:
+    return (
+        f"{share:.1%} of the held-out rows go beyond a static grid, and are computed again in "
+        "float. The speed allows for that. More samples of such rows make it rarer."
+    )
 
 
 def nothing_to_quantize(reasons: list[str]) -> TargetNotMetError:
@@ -249,6 +266,8 @@ def _miss(
 def _notes(searcher: Searcher, winner: Winner, saved_by_norms: float) -> Iterator[str]:
     if winner.note:
         yield winner.note
+    if winner.fallback_share:
+        yield fallback_note(winner.fallback_share)
     if winner.attempt.long_stream is not None:
         yield f"Fed its own state, the model gives {winner.attempt.long_stream}."
     has_lstm = any(node.kind == "lstm" for node in searcher.builder.nodes)

@@ -37,7 +37,8 @@ def _row_errors(
     evaluator: Evaluator, model: Model, half: Batches, positions: list[int]
 ) -> dict[int, Array]:
     """By position, each row's noise over the signal of all rows, on its worst output slice."""
-    session, found = Session(model), {}
+    session = Session(model, arena=True)
+    found = {}
     for n in (position for position in positions if half.rows[position]):
         feed = half.feeds[n]
         try:

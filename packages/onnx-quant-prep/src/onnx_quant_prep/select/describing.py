@@ -80,8 +80,10 @@ class Describer:
         found = _weighted(node, "conv", 1)
         found.groups, found.bias = attribute(node, "group", 1), _bias(node)
         output = _absorb(found, found.weight.ndim, 1)
-        if (before := operand(node, 0).producer()) is not None:
-            found.input_ceiling = _ceiling(before) or math.inf
+        before = operand(node, 0).producer()
+        if before is not None and (ceiling := _ceiling(before)):
+            found.input_rectifier = before
+            found.input_ceiling = ceiling
         readers, after = output.consumers(), _next(output)
         if after is not None and (ceiling := _ceiling(after)):
             found.rectifier, found.ceiling = after, ceiling

@@ -57,6 +57,8 @@ class QuantizableNode:
     ceiling: float = math.inf
     feeds: str | None = None
     input_ceiling: float = math.inf
+    # Conv: if a Relu or such a Clip makes the input, that node.
+    input_rectifier: ir.Node | None = None
     keep_output_exact: bool = False
     # Conv: the MaxPool that alone reads the output, or the rectifier's.
     pool: ir.Node | None = None
@@ -85,6 +87,13 @@ class QuantizableNode:
     @property
     def is_depthwise(self) -> bool:
         return self.kind == "conv" and self.in_channels == self.out_channels == self.groups
+
+    @property
+    def computed_values(self) -> list[str]:
+        """The output, and the later values that the integer form may compute along with it."""
+        names = [self.output]
+        names += [name_of(n.outputs[0]) for n in (self.rectifier, self.pool) if n is not None]
+        return names if self.residual is None else [*names, self.residual.output]
 
     @property
     def layout(self) -> tuple[object, ...]:

@@ -1,8 +1,6 @@
-"""Checking, in the model itself, that each row fits the fixed grids.
+"""Checking each row where it enters the static nodes.
 
-A grid clips what lies beyond it, and rounds NaN to a number. A row that does not fit where it
-enters the static nodes is therefore computed again, by a fallback that has no fixed grids. TensorRT
-would need a second, float network for that, so the QDQ form answers such a row with NaN.
+The integer form computes a row that does not fit again in float. The QDQ form answers it with NaN.
 """
 
 from collections.abc import Callable
@@ -11,18 +9,20 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from onnx_quant_prep.model.walk import (
-    all_graphs,
-    defined_values,
-    name_of,
-    replace_value,
-    with_nested,
-)
+from onnx_quant_prep.model.naming import values_by_name
+from onnx_quant_prep.model.walk import name_of
 from onnx_quant_prep.rewrite.emitter import Emitter
+from onnx_quant_prep.rewrite.fallback import branch, hand_on, read_outer_values, rename
+from onnx_quant_prep.rewrite.recipe_v4.row_axes import (
+    Marks,
+    permuted,
+    swap_to_front,
+    trace_rows,
+    traced_again,
+)
+from onnx_quant_prep.rewrite.recipe_v4.spans import Span
 from onnx_quant_prep.rewrite.rounding import unsigned_grid
-from onnx_quant_prep.rewrite.row_axes import Marks, permuted, swap_to_front
 from onnx_quant_prep.rewrite.scheme import Plan, Scheme
-from onnx_quant_prep.rewrite.spans import Span, ancestors
 from onnx_quant_prep.select.nodes import QuantizableNode
 
 # NaN is worse than a few clipped values, so a QDQ row may reach this many times the grid's end.
@@ -44,10 +44,7 @@ def add_fallback(
         any_misfit = emit.op("Cast", _count(emit, misfits), to=ir.DataType.BOOL.value)
 
         fallback, in_order = span.copy, span.regroups_in_order
-        for value in (*fallback.inputs, *fallback.initializers.values()):
-            value.replace_all_uses_with(emit.value(name_of(value)))
-        fallback.inputs.clear()
-        fallback.initializers.clear()
+        read_outer_values(emit, fallback)
         with emit.inside(fallback):
             emit_without_grids(fallback)
         with emit.inside(fallback):
@@ -56,33 +53,43 @@ def add_fallback(
                     slow = fallback.outputs[number]
                     own = _regrouped(emit, misfits, _length(emit, slow)) if in_order else misfits
                     fallback.outputs[number] = _by_row(emit, own, fast[number], slow)
-        _rename(emit, fallback)
-        unchanged = _branch(emit, lambda: [emit.op("Identity", value) for value in fast])
+        rename(emit, fallback)
+        unchanged = branch(emit, lambda: [emit.op("Identity", value) for value in fast])
         merged = emit.choice(any_misfit, fallback, unchanged)
-    _hand_on(emit, span.graph, fast, merged)
+    hand_on(emit, span.graph, fast, merged)
 
 
-def add_refusal(emit: Emitter, span: Span, plan: Plan) -> None:
+def prepare_refusal(span: Span) -> Callable[[Emitter, Plan], None]:
+    """The rows are traced through the float graph, so this comes before any node is emitted."""
+    rows = trace_rows(span.graph)
+    values = values_by_name(span.graph)
+    outlets = {name: name_of(traced_again(values[name], rows)) for name in span.exits}
+    return partial(_add_refusal, span, rows, outlets)
+
+
+def _add_refusal(
+    span: Span, rows: dict[str, Marks | None], outlets: dict[str, str], emit: Emitter, plan: Plan
+) -> None:
     """Add NaN to the misfits' rows of the span's exits. Tokens and the like always fit."""
     entrances = [node for node in span.entrances if emit.flow.of([node.input])]
     if not entrances:
         return
     # An exit with rows is sure to be a float.
     with_rows = [name for name, has_rows in span.exits.items() if has_rows]
-    names = list(dict.fromkeys(span.outlets[name] for name in with_rows)) or list(span.exits)
+    names = list(dict.fromkeys(outlets[name] for name in with_rows)) or list(span.exits)
     exits = list(map(emit.value, names))
     with emit.inside(span.graph):
         misfits = []
         for node in entrances:
             low, high = plan[node.name].input_range or (0, 0)
             reach = _QDQ_REACH * max(-low, high)
-            marks = span.rows.get(node.input)
+            marks = rows.get(node.input)
             if node.input_permutation:
                 marks = permuted(marks, node.input_permutation)
             misfits.append(_misfits(emit, node, plan[node.name], -reach, reach, marks))
         refused = []
         for name in names:
-            marks = span.rows.get(name) if with_rows else None
+            marks = rows.get(name) if with_rows else None
             value, count = _rows_first(emit, emit.value(name), marks), _count(emit, misfits)
             if with_rows:
                 counts = [_stretched(emit, each, _length(emit, value)) for each in misfits]
@@ -93,7 +100,7 @@ def add_refusal(emit: Emitter, span: Span, plan: Plan) -> None:
             # With the axes reversed, the rows come last, and a vector broadcasts along them.
             value = emit.op("Transpose", emit.op("Add", emit.op("Transpose", value), term))
             refused.append(_rows_first(emit, value, marks))
-    _hand_on(emit, span.graph, exits, refused)
+    hand_on(emit, span.graph, exits, refused)
 
 
 def _misfits(
@@ -168,33 +175,5 @@ def _by_row(emit: Emitter, misfits: list[ir.Value], fast: ir.Value, slow: ir.Val
         return [emit.op("Gather", emit.op("Concat", fast, slow, axis=0), positions)]
 
     rows_pair_up = reduce(partial(emit.op, "And"), are_equal)
-    whole = _branch(emit, lambda: [emit.op("Identity", slow)])
-    return emit.choice(rows_pair_up, _branch(emit, picked), whole)[0]
-
-
-def _branch(emit: Emitter, outputs: Callable[[], list[ir.Value]]) -> ir.Graph:
-    graph = ir.Graph([], [], nodes=[], name=emit.name("branch"))
-    with emit.inside(graph):
-        graph.outputs.extend(outputs())
-    return graph
-
-
-def _rename(emit: Emitter, fallback: ir.Graph) -> None:
-    """Its nodes and values still have the names of those that they were copied from."""
-    fallback.name = emit.name("fallback")
-    for graph in all_graphs(fallback):
-        for item in (*graph, *(value for value in defined_values(graph) if value.producer())):
-            item.name = emit.name("f")
-
-
-def _hand_on(emit: Emitter, graph: ir.Graph, old: list[ir.Value], new: list[ir.Value]) -> None:
-    """Give the new values to all readers of the old ones, but for those that they come from."""
-    makers = ancestors(node for node in (value.producer() for value in new) if node is not None)
-    keep_the_old = {inner for node in makers if node.graph is graph for inner in with_nested(node)}
-    for before, after in zip(old, new, strict=True):
-        uses = [(node, position) for node, position in before.uses() if node in keep_the_old]
-        replace_value(before, after)
-        before.name = emit.name("unchecked")
-        for node, position in uses:
-            node.replace_input_with(position, before)
-    graph.sort()
+    whole = branch(emit, lambda: [emit.op("Identity", slow)])
+    return emit.choice(rows_pair_up, branch(emit, picked), whole)[0]

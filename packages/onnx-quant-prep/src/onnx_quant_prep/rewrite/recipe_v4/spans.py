@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_quant_prep.model.model import Model
-from onnx_quant_prep.model.walk import attribute, is_op, name_of, reads, reads_only_shape
+from onnx_quant_prep.model.walk import ancestors, attribute, is_op, name_of, reads, reads_only_shape
 from onnx_quant_prep.rewrite.flow import Flow
-from onnx_quant_prep.rewrite.row_axes import Marks, trace_rows, traced_again
 from onnx_quant_prep.select.nodes import QuantizableNode
 from onnx_quant_prep.simplify.axes import ELEMENTWISE
 
@@ -21,16 +20,12 @@ class Span:
 
     `exits` has the name of each value that the rest of `graph` reads, and whether its first axis
     is known to hold the rows. `copy` has the span's float nodes, and the exits as its outputs.
-    `rows` traces the rows through the graph, and `outlets` has for each exit the first value from
-    there on in which that trace shows them.
     """
 
     graph: ir.Graph
     entrances: list[QuantizableNode]
     exits: dict[str, bool]
     copy: ir.Graph
-    rows: dict[str, Marks | None]
-    outlets: dict[str, str]
 
     @property
     def regroups_in_order(self) -> bool:
@@ -65,37 +60,18 @@ def find_span(
         if has_rows or (is_op(node, *_KEEP_ROWS) and not with_rows.isdisjoint(node.inputs)):
             with_rows.update(node.outputs)
 
-    last = {name for node in own.values() for name in _computed_by(node)}
+    last = {name for node in own.values() for name in node.computed_values}
     needed = ancestors(node for node in graph if not last.isdisjoint(map(name_of, node.outputs)))
     nodes = [node for node in graph if node in needed and node.outputs[0] in seen]
     others = set(graph) - set(nodes)
     read = {value for node in others if not reads_only_shape(node) for value in reads(node)}
     exits = [v for node in nodes for v in node.outputs if v in read or v.is_graph_output()]
     copy = model.extract(nodes, exits).graph
-    rows = trace_rows(graph)
-    outlets = {name_of(value): name_of(traced_again(value, rows)) for value in exits}
     rows_come_first = {name_of(value): value in with_rows for value in exits}
-    return Span(graph, entrances, rows_come_first, copy, rows, outlets)
-
-
-def ancestors(nodes: Iterable[ir.Node]) -> set[ir.Node]:
-    """The nodes, and all that they depend on."""
-    found, waiting = set[ir.Node](), list(nodes)
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            producers = (value.producer() for value in reads(node))
-            waiting += [each for each in producers if each is not None]
-    return found
+    return Span(graph, entrances, rows_come_first, copy)
 
 
 def _keeps_rows(node: ir.Node) -> bool:
     if is_op(node, "Concat"):
         return bool(attribute(node, "axis", 0) > 0)
     return is_op(node, *_KEEP_ROWS, "Conv", "GlobalAveragePool")
-
-
-def _computed_by(node: QuantizableNode) -> list[str]:
-    """The node's output, and the later values that its integer form may compute along with it."""
-    later = [name_of(each.outputs[0]) for each in (node.rectifier, node.pool) if each is not None]
-    return [node.output, *later, *([] if node.residual is None else [node.residual.output])]
