@@ -323,7 +323,7 @@ def test_bodies_are_guarded(flag):
 @pytest.mark.parametrize("other", ["h", "x"])
 @pytest.mark.parametrize("dtype", ["float", "float16"])
 def test_convs_in_a_loop_are_checked_at_each_turn(dtype, other):
-    kind, numbers = f"{dtype}[n, 32, 4, 4]", "f4" if dtype == "float" else "f2"
+    kind, numbers = f"{dtype}[n, 64, 4, 4]", "f4" if dtype == "float" else "f2"
     model = parse(
         f"""({kind} x) => ({kind} y) {{
             y = Loop(steps, "", x) <body = each (int64 i, bool go, {kind} h)
@@ -332,10 +332,10 @@ def test_convs_in_a_loop_are_checked_at_each_turn(dtype, other):
             }}>
         }}""",
         steps=np.int64(2),
-        w=weight(32, 32, 1, 1).astype(numbers),
-        v=weight(32, 32, 1, 1, seed=1).astype(numbers),
+        w=weight(64, 64, 1, 1).astype(numbers),
+        v=weight(64, 64, 1, 1, seed=1).astype(numbers),
     )
-    x = normal(16, 32, 4, 4).astype(numbers)
+    x = normal(16, 64, 4, 4).astype(numbers)
     quantized = forced(model, [{"x": x}], "static")
     (usual,) = run(quantized, x=x)
     x[3] *= 20
