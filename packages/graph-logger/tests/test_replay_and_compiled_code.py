@@ -189,6 +189,11 @@ def test_the_functions_and_classes_of_cython_and_rust():
     assert failure_of(lambda: isinstance(1, kind)) == REPLAYED
 
 
+def test_a_step_may_read_its_memory_use():
+    psutil = pytest.importorskip("psutil", reason="it comes with Accelerate, which is missing")
+    assert failure_of(lambda: (psutil.Process().memory_info(), psutil.Process().nice())) == REPLAYED
+
+
 def test_a_function_that_names_no_module(counter, monkeypatch):
     linalg = pytest.importorskip("scipy.linalg", reason="SciPy is not installed")
     assert failure_of(lambda: linalg.svd([[1.0]])) == REPLAYED

@@ -593,6 +593,28 @@ def test_no_row_is_added_to_a_parquet_file_twice():
     assert "the step writes" in message
 
 
+def test_lightning_with_its_default_logger_and_a_tuple_of_loaders():
+    class Paired(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 1)
+
+        def train_dataloader(self):
+            return batches(), batches()
+
+        def training_step(self, batch, batch_idx):
+            loss = self.layer((batch[0][0].abs() - 9 * (batch_idx == 2)).log()).sum()
+            self.log("loss", loss)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    callback = GraphLogger(strict=True)
+    trainer(callback, logger=None, enable_checkpointing=True).fit(Paired())
+    assert callback.failure.warnings[0].message == "NaN begins at log"
+
+
 def test_state_in_the_loops_and_callbacks_of_lightning():
     class Patient(Gan):
         def training_step(self, batch, batch_idx):

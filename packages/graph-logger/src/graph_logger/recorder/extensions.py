@@ -22,6 +22,7 @@ _REPLAYED = {
     *("numpy", "pandas", "pyarrow", "scipy", "sklearn", "PIL"),
     *("regex", "sentencepiece", "tiktoken", "CoreBPE", "tokenizers"),
     *("google", "optree", "pydantic_core", "safetensors", "wrapt", "_wrappers"),
+    *("markupsafe", "psutil", "uarray", "_csparsetools", "_ni_label"),  # Three are SciPy's.
     # Libraries of kernels, which change only the tensors that they are given.
     *("torchvision", "torchaudio", "torchao", "torch_scatter", "torch_sparse", "xformers"),
     *("flash_attn_2_cuda", "flash_attn_3", "causal_conv1d_cuda", "selective_scan_cuda"),
@@ -64,6 +65,11 @@ def mark_stateless(*libraries: str) -> None:
     _REPLAYED.update(map(_package_of, libraries))
 
 
+def is_compiled_function(value: Any) -> bool:
+    """Whether this is a function of Python's own C code or of an extension."""
+    return type(value).__name__ in _FUNCTION_CLASSES
+
+
 def unknown_library(value: Any) -> str:
     """The library of a compiled function, class or object, unless a replay may use it."""
     return _unless_replayed(_libraries_of(value))
@@ -84,7 +90,7 @@ def _unless_replayed(libraries: tuple[str, ...]) -> str:
 
 def _libraries_of(value: Any) -> tuple[str, ...]:
     kind: Any = type(value)
-    if kind.__name__ in _FUNCTION_CLASSES:
+    if is_compiled_function(value):
         return _libraries_of_function(value)
     if kind is partial:
         return _libraries_of(value.func)
@@ -109,15 +115,17 @@ def _libraries_of(value: Any) -> tuple[str, ...]:
 
 def _libraries_of_function(function: Any) -> tuple[str, ...]:
     if module := getattr(function, "__module__", None):
-        return (_package_of(module),)
-    is_method = "." in getattr(function, "__qualname__", "")  # It is judged by its object.
+        return (_package_of(getattr(module, "__name__", module)),)  # psutil gives no string.
+    is_method = "." in str(getattr(function, "__qualname__", ""))  # Its object decides.
     return () if is_method else _packages_that_export(function)
 
 
 @lru_cache(maxsize=4096)
 def _packages_that_export(function: Any) -> tuple[str, ...]:
     """For the functions that name no module, such as those of OpenCV and of Fortran."""
-    name = getattr(function, "__name__", "fortran").removeprefix("function ")
+    name = (getattr(function, "__name__", None) or type(function).__name__).removeprefix(
+        "function "
+    )
     packages = [
         _package_of(module_name)
         for module_name, module in sys.modules.copy().items()

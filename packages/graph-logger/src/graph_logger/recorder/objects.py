@@ -26,7 +26,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
-from graph_logger.recorder.extensions import unknown_library
+from graph_logger.recorder.extensions import is_compiled_function, unknown_library
 from graph_logger.recorder.side_effects import (
     ClosedStream,
     Unrepeatable,
@@ -140,7 +140,7 @@ class SavedObjects:
             self._save_variables(
                 Variable(value, partial(table.__setitem__, name))
                 for name, value in table.copy().items()
-                if callable(value) and not issubclass(type(value), type) and unknown_library(value)
+                if is_compiled_function(value) and unknown_library(value)
             )
 
     def close_streams(self) -> None:
