@@ -13,7 +13,7 @@ from onnx import ModelProto
 from onnx_quant_prep.errors import InputError, ModelRunError, first_line
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.model import Model
-from onnx_quant_prep.runtime.mapped import DataFile, data_file_of, release_pages
+from onnx_quant_prep.runtime.mapped import data_file_of, release_pages
 from onnx_quant_prep.runtime.memory import free_dropped_models, return_freed_memory
 from onnx_quant_prep.runtime.randomness import fix_draws
 
@@ -54,18 +54,15 @@ class Session:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = self.threads
-        options.enable_cpu_mem_arena, options.enable_mem_pattern = arena, False
+        options.enable_cpu_mem_arena = arena
+        options.enable_mem_pattern = False
         # Many sessions are alive at once, and idle ones must not hold the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         spinning = "0" if threads is None else "1"
         options.add_session_config_entry("session.intra_op.allow_spinning", spinning)
         proto = model.to_external_proto("weights")
         # ONNX Runtime keeps pointers into these.
-        self._buffers: list[Any]
-        if (file := data_file_of(weights)) is None:
-            self._buffers = _lend_arrays(weights, proto, options)
-        else:
-            self._buffers = _point_to_file(file, weights, proto, options)
+        self._buffers = _hand_over(weights, proto, options)
         graph = proto.SerializeToString()
         try:
             self._session = onnxruntime.InferenceSession(
@@ -95,33 +92,27 @@ class Session:
         return {name: feed.get(name, output) for name, output in pairs}
 
 
-def _lend_arrays(weights: Mapping[str, Array], proto: ModelProto, options: Any) -> list[Any]:
-    """Each weight becomes a file in memory, which recent releases read without a copy."""
-    files = {
-        f"weight{number}": np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        for number, array in enumerate(weights.values())
-    }
-    _relocate(proto, {name: (file, 0) for name, file in zip(weights, files, strict=True)})
-    buffers = list(files.values())
-    if buffers:
+def _hand_over(weights: Mapping[str, Array], proto: ModelProto, options: Any) -> list[Any]:
+    """Give ONNX Runtime the weights with as few copies as it allows."""
+    if (file := data_file_of(weights)) is not None:
+        release_pages(weights)
+        options.add_session_config_entry(_DATA_FOLDER, str(file.path.parent))
+        _relocate(proto, {name: (file.path.name, offset) for name, offset in file.offsets.items()})
+        weights = {name: array for name, array in weights.items() if name not in file.offsets}
+    arrays = [np.ascontiguousarray(array) for array in weights.values()]
+    if not arrays:
+        return []
+
+    # It reads files in memory without a copy, but not beside a real file, and not in release 1.22.
+    if file is None and hasattr(options, "add_external_initializers_from_files_in_memory"):
+        files = [f"weight{number}" for number in range(len(arrays))]
+        buffers = [array.reshape(-1).view(np.uint8) for array in arrays]
+        _relocate(proto, {name: (each, 0) for name, each in zip(weights, files, strict=True)})
         options.add_session_config_entry(_USE_BUFFERS, "1")
-        lengths = list(map(len, buffers))
-        options.add_external_initializers_from_files_in_memory(list(files), buffers, lengths)
-    return buffers
-
-
-def _point_to_file(
-    file: DataFile, weights: Mapping[str, Array], proto: ModelProto, options: Any
-) -> list[Any]:
-    """ONNX Runtime reads the file itself. It then takes no files in memory, and copies the rest."""
-    release_pages(weights)
-    options.add_session_config_entry(_DATA_FOLDER, str(file.path.parent))
-    _relocate(proto, {name: (file.path.name, offset) for name, offset in file.offsets.items()})
-    rest = [name for name in weights if name not in file.offsets]
-    arrays = [np.ascontiguousarray(weights[name]) for name in rest]
+        options.add_external_initializers_from_files_in_memory(files, buffers, [*map(len, buffers)])
+        return buffers
     values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in arrays]
-    if rest:
-        options.add_external_initializers(rest, values)
+    options.add_external_initializers(list(weights), values)
     return [*arrays, *values]
 
 
