@@ -25,7 +25,9 @@ EXPORTS = {
     "whisper-tiny": ("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
 }
 FILES = ("encoder_model.onnx", "decoder_model_merged.onnx")
-FLOAT, PEER, OURS = "float", "ONNX Runtime dynamic", "onnx-quant-prep"
+FLOAT = "float"
+PEER = "ONNX Runtime dynamic"
+OURS = "onnx-quant-prep"
 COUNTS = {"t5-small": {"search": 128, "score": 48}, "whisper-tiny": {"search": 128, "score": 24}}
 VOICES = ("en_US/ljspeech/medium", "en_US/john/medium")
 RATE = 16_000
@@ -86,9 +88,11 @@ def build_peer(folder: Path) -> None:
 def search(name: str, folder: Path) -> None:
     command = [sys.executable, "-m", "onnx_quant_prep", "quantize", folder / FLOAT, "--json"]
     command += ["--data", samples(name, "search"), "--min-agreement", "0.98", "-o", folder / OURS]
-    start, used = time.perf_counter(), os.times()
+    start = time.perf_counter()
+    used = os.times()
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    seconds, cpu = time.perf_counter() - start, sum(os.times()[2:4]) - sum(used[2:4])
+    seconds = time.perf_counter() - start
+    cpu = sum(os.times()[2:4]) - sum(used[2:4])
     (folder / "result.json").write_text(json.dumps(result))
     print(
         f"{name}: {seconds:.0f} s, {cpu:.0f} s of CPU time; it reports "
@@ -105,7 +109,8 @@ def load(name: str, folder: Path) -> Any:
 
     torch.set_num_threads(1)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
     kind = ORTModelForSeq2SeqLM if name == "t5-small" else ORTModelForSpeechSeq2Seq
     return kind.from_pretrained(folder, session_options=options, use_merged=True)
 
@@ -115,7 +120,8 @@ def inputs(name: str, folder: Path) -> list[Any]:
     from scipy.signal import resample_poly
     from transformers import AutoProcessor
 
-    processor, path = AutoProcessor.from_pretrained(folder / FLOAT), samples(name, "score")
+    processor = AutoProcessor.from_pretrained(folder / FLOAT)
+    path = samples(name, "score")
     if name == "t5-small":
         return [processor(s, return_tensors="pt") for s in path.read_text("utf-8").splitlines()]
     recordings = map(wavfile.read, sorted(path.glob("*.wav")))

@@ -24,7 +24,8 @@ HUB_NAMES = {
 }
 PEERS = {"distilgpt2": "ONNX Runtime dynamic", "smollm2": "ONNX Runtime 4-bit"}
 OURS = "onnx-quant-prep"
-SCORED_LINES, PEER_KL_LINES = 48, 32
+SCORED_LINES = 48
+PEER_KL_LINES = 32
 
 
 def export(name: str) -> Path:
@@ -41,7 +42,8 @@ def build_peer(name: str, folder: Path) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     logging.disable(logging.WARNING)
-    source, output = folder / "float" / "model.onnx", folder / PEERS[name] / "model.onnx"
+    source = folder / "float" / "model.onnx"
+    output = folder / PEERS[name] / "model.onnx"
     output.parent.mkdir(exist_ok=True)
     if name == "distilgpt2":
         # Without its preprocessing, the tied head is expanded again for every token.
@@ -60,7 +62,8 @@ def search(name: str, folder: Path) -> None:
     lines = models.sentences("search")
     options = ["--min-agreement", "0.9"]
     if name == "smollm2":
-        lines, options = lines[:64], ["--max-kl", (folder / "max-kl.txt").read_text()]
+        lines = lines[:64]
+        options = ["--max-kl", (folder / "max-kl.txt").read_text()]
         options += ["--format", "ort", "--optimize", "size", "--time-budget", "200"]
     (folder / "prompts.txt").write_text("\n".join(lines), "utf-8")
     command = [sys.executable, "-m", "onnx_quant_prep", "quantize", folder / "float"]
@@ -82,7 +85,8 @@ class Decoder:
 
     def __init__(self, folder: Path) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 3
         self.session = onnxruntime.InferenceSession(folder / "model.onnx", options)
         self.inputs = {each.name: each.shape for each in self.session.get_inputs()}
         self.cached = [each.name for each in self.session.get_outputs()][1:]
@@ -114,7 +118,8 @@ def compare(folder: Path, labels: list[str], lines: list[str]) -> tuple[np.ndarr
 
     tokenizer = Tokenizer.from_file(str(folder / "float" / "tokenizer.json"))
     decoders = [Decoder(folder / label) for label in ["float", *labels]]
-    found, times = [], []
+    found = []
+    times = []
     for line in lines:
         ids = np.array(tokenizer.encode(line).ids)
         for number, step in enumerate(zip(*(each.steps(ids) for each in decoders), strict=True)):

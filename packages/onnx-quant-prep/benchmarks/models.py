@@ -54,7 +54,8 @@ def technical_sentences() -> list[str]:
 def sentences(split: str, draw: int = 0) -> list[str]:
     """Half everyday text and half technical. No search sees a sentence that is scored."""
     everyday = Path(__file__).with_name("sentences.txt").read_text("utf-8").splitlines()
-    chosen, scored = [], SENTENCES["score"] // 2
+    chosen = []
+    scored = SENTENCES["score"] // 2
     for pool in everyday, technical_sentences():
         random.Random(draw).shuffle(pool)
         own = pool[:scored] if split == "score" else pool[scored:]
@@ -112,9 +113,11 @@ def printed_samples(split: str) -> dict[str, np.ndarray]:
     """The start of each sentence, printed in random colours. Every other one is upside down."""
     from PIL import Image, ImageDraw
 
-    rng, lines = np.random.default_rng(len(split)), []
+    rng = np.random.default_rng(len(split))
+    lines = []
     for index, sentence in enumerate(sentences(split)):
-        paper, ink = tuple(rng.integers(150, 256, 3)), tuple(rng.integers(0, 100, 3))
+        paper = tuple(rng.integers(150, 256, 3))
+        ink = tuple(rng.integers(0, 100, 3))
         image = Image.new("RGB", (192, 48), paper)
         ImageDraw.Draw(image).text((3, 4), sentence, ink, font_size=int(rng.integers(20, 36)))
         lines.append(np.asarray(image.rotate(180 * (index % 2))) / 127.5 - 1)
@@ -131,7 +134,8 @@ def speech_samples(split: str) -> dict[str, np.ndarray]:
     onnxruntime.set_seed(0)
     voice = onnxruntime.InferenceSession(hf_hub_download(*VOICE))
     config = json.loads(Path(hf_hub_download(VOICE[0], VOICE[1] + ".json")).read_bytes())
-    table, waves = config["phoneme_id_map"], []
+    table = config["phoneme_id_map"]
+    waves = []
     for sentence in sentences(split)[: UTTERANCES[split]]:
         letters = [letter for letter in f"^{sentence.lower()[:100]}$" if letter in table]
         ids = np.array([[number for letter in letters for number in table[letter] + table["_"]]])
@@ -160,7 +164,8 @@ def export(name: str, path: Path) -> None:
 
     class Embedding(Logits):
         def forward(self, *inputs):
-            tokens, mask = self.model(*inputs).last_hidden_state, inputs[1].unsqueeze(-1).float()
+            tokens = self.model(*inputs).last_hidden_state
+            mask = inputs[1].unsqueeze(-1).float()
             return torch.nn.functional.normalize((tokens * mask).sum(1) / mask.sum(1), dim=-1)
 
     class Tokens(Logits):
@@ -179,9 +184,11 @@ def export(name: str, path: Path) -> None:
         "whisper": (Encoder, transformers.AutoModel, "last_hidden_state"),
     }[name]
     if name == "whisper":
-        example, axes = {"input_features": torch.zeros(2, 80, 3000)}, {0: "batch"}
+        example = {"input_features": torch.zeros(2, 80, 3000)}
+        axes = {0: "batch"}
     elif name in ("resnet50", "dinov2"):
-        example, axes = {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}
+        example = {"pixel_values": torch.zeros(2, 3, 224, 224)}
+        axes = {0: "batch"}
     else:
         names = ["input_ids", "attention_mask"]
         example = {key: torch.ones(2, 32, dtype=torch.int64) for key in names}

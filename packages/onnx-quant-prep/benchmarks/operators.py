@@ -17,7 +17,8 @@ def microseconds(path: Path, feeds: list[dict[str, np.ndarray]]) -> Counter[str]
     """For a mean batch, on one thread. Each node counts with its fastest run of each batch."""
     with tempfile.TemporaryDirectory() as folder:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 3
         options.enable_profiling = True
         options.profile_file_prefix = f"{folder}/profile"
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

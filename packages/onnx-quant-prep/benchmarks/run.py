@@ -54,7 +54,8 @@ def batches(name: str, split: str, draw: int, *, by_length: bool = False) -> lis
         return models.text_batches(name, split, draw, by_length=by_length)
     with np.load(models.CACHE / name / f"{split}.npz") as file:
         arrays = dict(file)
-    rows, size = len(next(iter(arrays.values()))), batch_size(name)
+    rows = len(next(iter(arrays.values())))
+    size = batch_size(name)
     return [{key: a[i : i + size] for key, a in arrays.items()} for i in range(0, rows, size)]
 
 
@@ -126,7 +127,8 @@ def runner(path: Path) -> Callable[[Feed], np.ndarray]:
         compiled = peers.openvino().Core().compile_model(path, "CPU", settings)
         return lambda feed: compiled(feed)[0]
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda feed: session.run(None, feed)[0]
 
@@ -138,7 +140,8 @@ def compared(name: str, draw: int, peers: int | None) -> list[Path]:
 
 
 def accuracy(name: str, draw: int, peers: int | None) -> None:
-    paths, feeds = compared(name, draw, peers), batches(name, "score", draw)
+    paths = compared(name, draw, peers)
+    feeds = batches(name, "score", draw)
     outputs = [np.concatenate(list(map(runner(path), feeds))).astype(np.float64) for path in paths]
 
     def sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
@@ -160,7 +163,8 @@ def speed(name: str, draw: int, peers: int | None, *, by_length: bool) -> None:
     runners = list(map(runner, paths))
     feeds = batches(name, "score", draw, by_length=by_length)
     random.Random(0).shuffle(feeds)
-    rounds, end = [], time.perf_counter() + TIMING_SECONDS
+    rounds = []
+    end = time.perf_counter() + TIMING_SECONDS
     for feed in islice(cycle(feeds), ROUNDS.stop):
         rounds.append([])
         for run in runners:
@@ -200,7 +204,8 @@ def profile(name: str, draw: int, peers: int | None) -> None:
 
 
 def describe_machine() -> str:
-    cpu, vnni = platform.processor() or platform.machine(), ""
+    cpu = platform.processor() or platform.machine()
+    vnni = ""
     if (info := Path("/proc/cpuinfo")).exists():
         lines = info.read_text().splitlines()
         cpu = next((line.split(":")[1].strip() for line in lines if "model name" in line), cpu)

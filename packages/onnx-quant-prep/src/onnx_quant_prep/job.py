@@ -87,7 +87,9 @@ class Job:
                 f"{loaded.label} is already quantized: it has a {operator} node. "
                 "Start from the float model."
             )
-        self._settings, self._destinations, self._size = settings, destinations, loaded.size
+        self._settings = settings
+        self._destinations = destinations
+        self._size = loaded.size
         self._name = destinations.source.name if destinations.source else "model"
         self._selection = None if preprocessor is None else select(preprocessor, loaded.model)
         model = lift_weights(loaded.model)
@@ -124,7 +126,9 @@ class Job:
 
     def replay(self, recipe: Recipe, data: Data | None) -> QuantizationResult:
         subject = self._subject(reapply(self._model, recipe.rewrites))
-        plan, output_format, candidates = recipe.plan, recipe.output_format, subject.candidates
+        plan = recipe.plan
+        output_format = recipe.output_format
+        candidates = subject.candidates
         check_fit(plan, output_format, candidates)
         calibrated = recipe.belongs_to(self._weights) and all(
             is_complete(node, plan[node.name], output_format)
@@ -179,7 +183,8 @@ class Job:
         return result
 
     def _samples(self, data: Data | Samples) -> Samples:
-        settings, graph = self._settings, self._model.proto.graph
+        settings = self._settings
+        graph = self._model.proto.graph
         specs = input_specs(graph)
         return read_samples(
             data,
@@ -266,7 +271,8 @@ class Job:
         output_format: OutputFormat,
         roundings: RoundingCache | None = None,
     ) -> QuantizationResult:
-        simplified, weighted = subject.simplified, subject.candidates.nodes
+        simplified = subject.simplified
+        weighted = subject.candidates.nodes
         plan = {node.name: plan[node.name] for node in weighted if node.name in plan}
         free_dropped_models(self._size)
         model = rewrite(simplified.model, weighted, plan, output_format, roundings)
@@ -291,9 +297,12 @@ class Job:
         )
 
     def _measure(self, result: QuantizationResult, evaluator: Evaluator, score: Score) -> None:
-        result.sqnr, result.agreement = score.by_output("sqnr"), score.by_output("agreement")
-        result.kl, result.cosine = score.by_output("kl"), score.by_output("cosine")
-        result.metric_drop, result.timed_per = score.drop, evaluator.samples.step
+        result.sqnr = score.by_output("sqnr")
+        result.agreement = score.by_output("agreement")
+        result.kl = score.by_output("kl")
+        result.cosine = score.by_output("cosine")
+        result.metric_drop = score.drop
+        result.timed_per = evaluator.samples.step
         result.held_out_rows = evaluator.samples.held_out_count
         result.notes += doubts(evaluator, result.quantized_nodes, score)
         result.notes += speed_notes(result)

@@ -126,7 +126,8 @@ def write_results(
         raise refuse_recipe_for_pair()
     places = result._destinations
     places.check(output, [recipe, report])
-    source, folder = places.source, places.folder(output)
+    source = places.source
+    folder = places.folder(output)
     with transaction() as files:
         if source is not None and folder is not None:
             models = [*filter(None, [result._encoder]), result._model]

@@ -5,7 +5,9 @@ import numpy as np
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.rewrite.feedback import LOADING_UNIT
 
-_MOST_FACTORS, _FEWEST_FACTORS, _ROWS_PER_FACTOR = 128, 4, 8
+_MOST_FACTORS = 128
+_FEWEST_FACTORS = 4
+_ROWS_PER_FACTOR = 8
 # The strongest factor must exceed this multiple of what chance gives for independent channels.
 _BEYOND_CHANCE = 1.5
 

@@ -49,7 +49,8 @@ class Smoother:
         calibration: Calibration,
         output_format: OutputFormat,
     ) -> None:
-        self._calibration, self._format = calibration, output_format
+        self._calibration = calibration
+        self._format = output_format
         self._input = calibration.inputs[nodes[0].name]
         self._nodes = list({node.layout: node for node in nodes}.values())
         summaries = [summarize(node) for node in self._nodes]
@@ -87,12 +88,14 @@ class Smoother:
         scheme = Scheme(mode, alpha, None if alpha is None else self._divisor(alpha))
         scheme.float_channels = sorted(self._loudest[: setting.floats].tolist())
         scheme.full_range = self._is_full_range(node)
-        mean, seen = self._input.mean, self._input
+        mean = self._input.mean
+        seen = self._input
         notable = np.square(mean).sum() > seen.variance.sum() * max(_NOTABLE_MEAN, 4 / seen.count)
         if notable and mode != "weight-only":
             scheme.mean = mean
         if seen.loadings is not None and node.groups == 1:
-            scheme.spread, scheme.loadings = np.sqrt(seen.variance), seen.loadings
+            scheme.spread = np.sqrt(seen.variance)
+            scheme.loadings = seen.loadings
         if mode == "per-row":
             scheme.zero_point = self._row_grid(setting)[0]
         if mode == "static":
@@ -130,7 +133,8 @@ class Smoother:
 
         At α = 1 all channels that were fitted reach the same peak, which new batches never do.
         """
-        extremes, widths = self._input.extremes, []
+        extremes = self._input.extremes
+        widths = []
         for fold in (0, 1) if len(extremes) > 1 else (None,):
             others = extremes if fold is None else extremes[1 - fold :: 2]
             scaled = np.multiply(others, self._factors(setting, fold)[0], dtype=np.float64)
@@ -223,7 +227,8 @@ def _block_noise(weights: Array, variance: Array) -> float:
 def summarize(node: QuantizableNode) -> tuple[Array, Array]:
     """Per input channel: the largest weight relative to its output channel, and summed squares."""
     shape = (node.groups, node.weight.shape[1])
-    peak, power = np.zeros(shape), np.zeros(shape)
+    peak = np.zeros(shape)
+    power = np.zeros(shape)
     for outputs in node.blocks():
         block = np.abs(node.block(outputs))
         largest = block.max(axis=2)

@@ -85,7 +85,8 @@ class StagedModel:
     """Cuts the model once for each route that the feeds take through it."""
 
     def __init__(self, model: Model, nodes: list[QuantizableNode]) -> None:
-        self._model, self._nodes = model, nodes
+        self._model = model
+        self._nodes = nodes
         self._stages: dict[Route, list[Stage]] = {}
 
     def route(self, feed: Values) -> Route:
@@ -105,13 +106,17 @@ class StagedModel:
 
 def cut(model: Model, nodes: list[QuantizableNode], values: Values) -> list[Stage]:
     """Each stage starts at one of the nodes, or at the control-flow node that holds some."""
-    graph, runs = model.graph, _runs(model.graph, nodes)
-    results, by_name = set(map(name_of, graph.outputs)), {node.name: node for node in nodes}
+    graph = model.graph
+    runs = _runs(model.graph, nodes)
+    results = set(map(name_of, graph.outputs))
+    by_name = {node.name: node for node in nodes}
     last_read = {
         name_of(value): number for number, run in enumerate(runs) for n in run for value in reads(n)
     }
     types = {name_of(value): value.type for value in graph.inputs}
-    stages, waiting, carried = [], list[ir.Node](), set(types)
+    stages = []
+    waiting = list[ir.Node]()
+    carried = set(types)
     for number, run in enumerate(runs):
         waiting += run
         made = [value for node in waiting for value in node.outputs]

@@ -16,8 +16,11 @@ from onnx_quant_prep.runtime.memory import return_freed_memory
 from onnx_quant_prep.runtime.session import Session, Values
 from onnx_quant_prep.select.nodes import QuantizableNode
 
-# Correlations are estimated from a sample of this many rows, or values. Fewer rows stay after it.
-_SAMPLED_ROWS, _SAMPLED_VALUES, _KEPT_ROWS = 2048, 2**21, 64
+# Correlations are estimated from a sample of at most this many rows and this many values.
+_SAMPLED_ROWS = 2048
+_SAMPLED_VALUES = 2**21
+# Smoothing is chosen on this many of those rows, and on the extremes of this many batches.
+_KEPT_ROWS = 64
 _KEPT_BATCHES = 24
 # A bell-shaped channel rarely gets further than this many standard deviations from its mean.
 _DEVIATIONS = 4.5
@@ -38,8 +41,10 @@ class Statistics:
     """
 
     def __init__(self, channels: int, sampled_values: int = _SAMPLED_VALUES) -> None:
-        self.count, self.finite = 0, True
-        self.low, self.high = np.zeros(channels, np.float32), np.zeros(channels, np.float32)
+        self.count = 0
+        self.finite = True
+        self.low = np.zeros(channels, np.float32)
+        self.high = np.zeros(channels, np.float32)
         room = min(
             _SAMPLED_ROWS, max(sampled_values // channels, _KEPT_ROWS if sampled_values else 0)
         )
@@ -47,20 +52,23 @@ class Statistics:
         self.rare_high = np.zeros(channels, np.float32)
         self.extremes: list[Array] = []
         self.loadings: Array | None = None
-        self._sum, self._squares = np.zeros(channels), np.zeros(channels)
+        self._sum = np.zeros(channels)
+        self._squares = np.zeros(channels)
         self._random = np.random.default_rng(0)
 
     def update(self, rows: Array) -> None:
         if not len(rows):
             return
-        low, high = rows.min(axis=0), rows.max(axis=0)
+        low = rows.min(axis=0)
+        high = rows.max(axis=0)
         # Larger values would overflow the squares, and no 8-bit grid is of use for them.
         if not (low > -1e15).all() or not (high < 1e15).all():
             self.finite = False
             return
         if len(self.kept) and len(self.extremes) < _KEPT_BATCHES:
             self.extremes.append(np.stack([np.minimum(low, 0), np.maximum(high, 0)]))
-        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        self.low = np.minimum(self.low, low)
+        self.high = np.maximum(self.high, high)
         self._sum += rows.sum(axis=0)
         self._squares += np.einsum("rc,rc->c", rows, rows)
         # Reservoir sampling: the n-th row takes a random one of n places, if that place exists.
@@ -150,7 +158,8 @@ class Calibration:
     def drop_samples(self) -> None:
         """Keep only the summary of each channel, which is small."""
         for each in self.inputs.values():
-            each.kept, each.extremes = each.kept[:0].copy(), []
+            each.kept = each.kept[:0].copy()
+            each.extremes = []
 
     def problem(self, name: str) -> str | None:
         """Why the node cannot be quantized on this evidence."""
@@ -217,7 +226,8 @@ def calibrate(
     for statistics in dict.fromkeys(calibration.inputs.values()):
         statistics.finish()
     for node in rectified:
-        before, after = unrectified[node.input], calibration.inputs[node.name]
+        before = unrectified[node.input]
+        after = calibration.inputs[node.name]
         if before.count:
             after.rare_high = np.maximum(
                 after.rare_high, before.rare_peak.clip(0, node.input_ceiling)
@@ -232,7 +242,8 @@ def _tap(
     rectifier_taps: Iterable[tuple[Tap, Statistics]],
 ) -> tuple[Session, list[tuple[str, Tap, Statistics]]]:
     model = stage.with_ranks(values)
-    tapper, taps = Tapper(model), []
+    tapper = Tapper(model)
+    taps = []
     for node in stage.nodes:
         for make_tap, found in (input_tap, calibration.inputs), (output_tap, calibration.outputs):
             if node.name in found:

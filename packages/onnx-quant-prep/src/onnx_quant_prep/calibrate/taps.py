@@ -52,7 +52,8 @@ class Tapper:
     """Edits `model`. What a body computes comes out flat: every iteration's values, in order."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._values = model, values_by_name(model.graph)
+        self._model = model
+        self._values = values_by_name(model.graph)
         self._taken = names_in_use(model.graph)
 
     def expose(self, tap: Tap) -> str:
@@ -89,7 +90,8 @@ class Tapper:
 
     def _through_loop(self, node: ir.Node, body: ir.Graph, inner: ir.Value) -> ir.Value:
         """Append each iteration's values to a new loop-carried vector."""
-        carried, so_far = len(body.inputs) - 2, self._vector(ir.Value())
+        carried = len(body.inputs) - 2
+        so_far = self._vector(ir.Value())
         body.inputs.append(so_far)
         body.outputs.insert(1 + carried, self._add(body, "Concat", so_far, inner, axis=0))
         node.resize_inputs(carried + 3)
@@ -98,7 +100,9 @@ class Tapper:
         node.resize_outputs(len(body.outputs) - 1)
         for position in reversed(range(carried, len(node.outputs) - 1)):
             old, new = node.outputs[position : position + 2]
-            new.name, new.type, new.shape = old.name, old.type, old.shape
+            new.name = old.name
+            new.type = old.type
+            new.shape = old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             self._values[name_of(new)] = new
         return self._vector(node.outputs[carried])
@@ -116,6 +120,7 @@ class Tapper:
         return node.outputs[0]
 
     def _vector(self, value: ir.Value) -> ir.Value:
-        value.name, value.type = fresh("tap", self._taken), ir.TensorType(ir.DataType.FLOAT)
+        value.name = fresh("tap", self._taken)
+        value.type = ir.TensorType(ir.DataType.FLOAT)
         value.shape = ir.Shape([None])
         return value

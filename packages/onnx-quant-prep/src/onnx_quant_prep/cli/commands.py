@@ -174,7 +174,8 @@ def execute(arguments: Sequence[str]) -> tuple[dict[str, Any], str]:
     _check_flags(options, unknown)
     given = {k: value for k, value in vars(options).items() if k not in _OWN and value is not None}
     if options.command == "inspect":
-        source, passes = find_model(options.model), Selectors.among(given).passes()
+        source = find_model(options.model)
+        passes = Selectors.among(given).passes()
         if source.encoder is not None:
             raise InputError(f"inspect takes one model. Name {source.encoder} or {source.path}.")
         facts = inspect_model(source.path, passes, every_node=options.all)

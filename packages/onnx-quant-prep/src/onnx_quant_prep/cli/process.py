@@ -13,7 +13,10 @@ from typing import Any, NoReturn
 from onnx_quant_prep.errors import InputError, TargetNotMetError, printable
 
 _NAME = "onnx-quant-prep"
-_MISSED, _BAD_INPUT, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141
+_MISSED = 1
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+_CLOSED_PIPE = 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -48,7 +48,8 @@ class StoredArray:
     """An array in a file, whose rows are read in order."""
 
     def __init__(self, file: IO[bytes], size: int, label: str) -> None:
-        self._file, self._label = file, label
+        self._file = file
+        self._label = label
         first = npy.read_magic(file) == (1, 0)
         read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
         self.shape, self._column_major, self._dtype = read_header(file)

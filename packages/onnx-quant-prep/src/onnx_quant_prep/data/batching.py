@@ -71,7 +71,7 @@ class Piece:
 
 
 def light_rows(piece: Piece) -> int:
-    """How many such rows may run at once with their activations kept, which dwarf the inputs."""
+    """How many rows may run at once if their activations, which are far larger, are kept."""
     size = sum(array.nbytes for array in piece.rows.values())
     return max(1, _LIGHT_BYTES * len(piece) // max(size, 1))
 
@@ -156,7 +156,8 @@ class PieceReader:
             yield Piece({}, shared)
             return
 
-        total, one_by_one = max(counts.values()), "feeds" in layouts.values()
+        total = max(counts.values())
+        one_by_one = "feeds" in layouts.values()
         step = 1 if one_by_one else self.block or max(total, 1)
         for start in range(0, total, step):
             rows = {n: self._convert(n, named[n].rows(start, start + step), label) for n in counts}

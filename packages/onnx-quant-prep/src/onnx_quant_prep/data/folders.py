@@ -36,7 +36,8 @@ class SampleFiles:
 
 def find_files(data: PathLike, *, takes_text: bool) -> SampleFiles:
     """Of several kinds in a folder, the one with most files counts, and the others are labels."""
-    root, label = Path(data), os.fspath(data)
+    root = Path(data)
+    label = os.fspath(data)
     if not is_folder(root):
         return SampleFiles(_kind_of_file(root, label), [root])
     found = list(_walk(root, label, set()))
@@ -52,7 +53,8 @@ def find_files(data: PathLike, *, takes_text: bool) -> SampleFiles:
         )
     files = by_kind[kind]
     if not files and takes_text:
-        kind, files = "text", texts
+        kind = "text"
+        files = texts
     if not files:
         holds = listing(str(path.relative_to(root)) for path in found) or "nothing"
         raise InputError(f"the folder {label} has no samples: it holds {holds}. {_FORMS}")

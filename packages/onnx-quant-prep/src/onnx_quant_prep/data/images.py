@@ -48,7 +48,8 @@ class ImageEncoder:
     """Does what the processor of a `preprocessor_config.json` does."""
 
     def __init__(self, path: Path, specs: Mapping[str, TensorSpec]) -> None:
-        self._path, self._specs = path, specs
+        self._path = path
+        self._specs = specs
         self.notes: list[str] = []
         images = [spec for spec in specs.values() if spec.shape is None or len(spec.shape) >= 4]
         if not images:

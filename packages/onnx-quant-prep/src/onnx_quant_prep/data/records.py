@@ -136,7 +136,8 @@ def _line(place: str, fields: dict[str, Any], columns: list[str]) -> Line:
                 f"{name!r} in {place} holds {type(value).__name__}, not text or a chat. "
                 "Name the column of the text with --column."
             )
-    text, second = values[0] or "", values[1] if len(values) > 1 else None
+    text = values[0] or ""
+    second = values[1] if len(values) > 1 else None
     if tuple(name.lower() for name in columns) in _COMPLETIONS:
         return Line(place, text, completion=second or "", labels=fields)
     return Line(place, text, pair=second, labels=fields)

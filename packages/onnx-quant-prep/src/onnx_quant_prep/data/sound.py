@@ -21,7 +21,8 @@ class SoundEncoder:
     """Mixes a recording down to one channel, resamples it, and extracts the model's features."""
 
     def __init__(self, path: Path, specs: Mapping[str, TensorSpec]) -> None:
-        self._path, self._specs = path, specs
+        self._path = path
+        self._specs = specs
         settings = processor_settings(path, "feature_extractor")
         self._extractor = load_processor("AutoFeatureExtractor", settings, path, "sound")
         self._rate = getattr(self._extractor, "sampling_rate", 0)

@@ -51,7 +51,8 @@ class Preprocessing:
     prompts_only: bool = False
 
     def find(self, option: str, samples: str) -> Path:
-        given, names = getattr(self, option), _FILE_NAMES[option]
+        given = getattr(self, option)
+        names = _FILE_NAMES[option]
         if given is not None and not is_folder(given):
             return Path(given)
         folder = self.model_folder if given is None else Path(given)
@@ -83,9 +84,11 @@ class Source:
         made_later: Collection[str] = (),
         longest_line: int | None = None,
     ) -> None:
-        self._specs, self._preprocessing = specs, preprocessing
+        self._specs = specs
+        self._preprocessing = preprocessing
         self._encoded = {name: spec for name, spec in specs.items() if name not in made_later}
-        self._labels, self._longest_line = labels, longest_line
+        self._labels = labels
+        self._longest_line = longest_line
         self._takes_text = all(spec.dtype.kind != "f" for spec in self._encoded.values())
         self._is_text = False
         self.batched = False

@@ -111,8 +111,10 @@ class Samples:
     later_outputs: tuple[str, ...] = ()
 
     def __init__(self, state: Mapping[str, str] | None = None) -> None:
-        self.search, self.held_out = Batches(), Batches()
-        self.state, self.shuffled = dict(state or {}), False
+        self.search = Batches()
+        self.held_out = Batches()
+        self.state = dict(state or {})
+        self.shuffled = False
         self.notes: list[str] = []
         self.extra_batches: list[Batches] = []
 
@@ -226,7 +228,8 @@ class Samples:
         exact: bool,
     ) -> None:
         """Halve each group of rows that can share a batch. Equal `inputs` count only once."""
-        hashes, groups = array("Q"), defaultdict[str, "array[int]"](lambda: array("I"))
+        hashes = array("Q")
+        groups = defaultdict[str, "array[int]"](lambda: array("I"))
         names: dict[str, tuple[str, ...]] = {}
         with closing(Spool()) as rows:
             for piece in pieces:
@@ -244,7 +247,8 @@ class Samples:
                     yield stack(feeds, names[key], padding)
 
             dealt: list[list[Iterator[Piece]]] = [[], []]
-            lead, distinct = 0, 0
+            lead = 0
+            distinct = 0
             for key in sorted(groups):
                 members = np.asarray(groups[key])
                 members = members[np.unique(np.asarray(hashes)[members], return_index=True)[1]]

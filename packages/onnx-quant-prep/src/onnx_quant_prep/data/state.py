@@ -16,11 +16,14 @@ from onnx_quant_prep.progress import Progress
 
 CACHE_INPUTS = "past_key_values."
 CACHE_OUTPUTS = ("present_key_values.", "present.")
-_IDS, _MASK = "input_ids", "attention_mask"
+_IDS = "input_ids"
+_MASK = "attention_mask"
 # A decoder's inputs that follow from its tokens.
 _DERIVED = (_MASK, "position_ids", "token_type_ids", "cache_position", "use_cache_branch")
-# The last tokens of each line are fed one at a time. The logits of a token take 200 kB or more.
-_DECODE_STEPS, _LONGEST_LINE = 4, 256
+# This many of each line's last tokens are fed one at a time.
+_DECODE_STEPS = 4
+# Lines are cut to this many tokens, because the logits of each token take 200 kB or more.
+_LONGEST_LINE = 256
 # A given state is the one that the step before left if they differ by less than this share.
 _SAME_STATE = 1e-2
 
@@ -115,7 +118,8 @@ class DecoderSamples(Samples):
 
     def record(self, run: Run, outputs: list[str], progress: Progress) -> None:
         with closing(self.search) as search, closing(self.held_out) as held_out:
-            self.search, self.held_out = Batches(), Batches()
+            self.search = Batches()
+            self.held_out = Batches()
             pairs = (search, self.search), (held_out, self.held_out)
             work = [(lines, steps, n) for lines, steps in pairs for n in range(len(lines))]
             for lines, steps, n in progress.over(work, "Running the float model", len(work)):
@@ -140,7 +144,8 @@ class DecoderSamples(Samples):
         return sum(self.held_out.rows[steps[0]] for steps in self.held_out.sequences())
 
     def _spans(self, mask: Array) -> list[tuple[int, int]]:
-        length, shape = mask.shape[1], self._specs[_IDS].shape
+        length = mask.shape[1]
+        shape = self._specs[_IDS].shape
         one_by_one = shape is not None and shape[-1] == 1
         prompt = 1 if one_by_one else length - min(_DECODE_STEPS, int(mask.sum(axis=1).min()) // 2)
         return [(0, prompt), *((position, position + 1) for position in range(prompt, length))]
@@ -180,7 +185,8 @@ class StreamSamples(Samples):
 
     def __init__(self, state: Mapping[str, str], specs: dict[str, TensorSpec]) -> None:
         super().__init__(state)
-        self._specs, self._given = specs, Batches()
+        self._specs = specs
+        self._given = Batches()
 
     def close(self) -> None:
         super().close()
@@ -230,7 +236,7 @@ class StreamSamples(Samples):
                 half.expected.append(steps.expected[n])
 
         sequences = steps.sequences()
-        if len(sequences) == 1:  # The held-out steps are reached through the search's.
+        if len(sequences) == 1:  # Its second half is held out. The first half builds up the state.
             copy(range(len(steps) // 2), self.search)
             copy(range(len(steps)), self.held_out, len(steps) // 2)
             return

@@ -47,7 +47,8 @@ class TextEncoder:
 
     def __init__(self, path: Path, specs: Mapping[str, TensorSpec], longest: int | None) -> None:
         self._roles = _roles(specs)
-        self._path, self._tokenizer = path, _load(path)
+        self._path = path
+        self._tokenizer = _load(path)
         configs = {
             name: read_settings(path.with_name(name), optional=True) for name in _LENGTH_KEYS
         }
@@ -60,10 +61,12 @@ class TextEncoder:
         # A model with state takes a long line in several steps, whatever its input's length.
         fixed = shape[-1] if shape and isinstance(shape[-1], int) and longest is None else None
         self.limit: int | None = min(filter(None, [*limits, longest, fixed]), default=None)
-        self._cut_lines, self._plain_chats = 0, 0
+        self._cut_lines = 0
+        self._plain_chats = 0
         self._cuts_left = settings.get("truncation_side") == "left"
 
-        left, pad_id = settings.get("padding_side") == "left", self._pad_id(settings)
+        left = settings.get("padding_side") == "left"
+        pad_id = self._pad_id(settings)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         if self.limit:

@@ -15,7 +15,9 @@ from onnx_quant_prep.io.files import read_settings
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.model import Model
 
-ENCODED, HIDDEN, LOGITS = "last_hidden_state", "encoder_hidden_states", "logits"
+ENCODED = "last_hidden_state"
+HIDDEN = "encoder_hidden_states"
+LOGITS = "logits"
 LONGEST_TEXT = 128
 _MADE = ("input_ids", HIDDEN, "encoder_attention_mask", "use_cache_branch", "cache_position")
 

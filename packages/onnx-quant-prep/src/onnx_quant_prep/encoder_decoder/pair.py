@@ -47,9 +47,11 @@ class PairJob:
                 "Leave `metric`, `outputs` and `state` out, or name one of the files."
             )
         assert destinations.source is not None
-        self._settings, self._size = settings, encoder.size + decoder.size
+        self._settings = settings
+        self._size = encoder.size + decoder.size
         for_encoder, for_decoder = split_passes(preprocessor, encoder.model, decoder.model)
-        now, deadline = time.monotonic(), settings.deadline
+        now = time.monotonic()
+        deadline = settings.deadline
         own = replace(
             settings,
             target=_share_of(target, _ENCODER_SHARE),
@@ -57,7 +59,8 @@ class PairJob:
         )
         self._encoder_job = Job(encoder, own, for_encoder, destinations)
         self._decoder_job = Job(decoder, settings, for_decoder, destinations)
-        self._encoder, self._decoder = lift_weights(encoder.model), lift_weights(decoder.model)
+        self._encoder = lift_weights(encoder.model)
+        self._decoder = lift_weights(decoder.model)
         rules = Rules.read(destinations.source.folder)
         self._generator = Generator(self._encoder, self._decoder, rules)
 
@@ -120,10 +123,12 @@ class PairJob:
         nodes = [replace(node, name=f"decoder:{node.name}") for node in decoder.nodes]
         notes = [note for note in decoder.notes if note not in speed_notes(decoder)]
         if isinstance(encoder, str):
-            model, size = self._encoder, self._encoder.file_bytes()
+            model = self._encoder
+            size = self._encoder.file_bytes()
             notes.append(f"The encoder stays in float: {encoder}")
         else:
-            model, size = encoder._model, encoder.quantized_bytes or 0
+            model = encoder._model
+            size = encoder.quantized_bytes or 0
             nodes += [replace(node, name=f"encoder:{node.name}") for node in encoder.nodes]
         return replace(
             decoder,
@@ -137,7 +142,8 @@ class PairJob:
     def _generate(self, result: QuantizationResult, reference: Reference) -> None:
         """Let the quantized pair write its own texts, and time it in turns with the float pair."""
         assert result._encoder is not None
-        threads, half = self._settings.threads, reference.held_out
+        threads = self._settings.threads
+        half = reference.held_out
         quantized, exact = (
             [Session(model, threads=threads, arena=True).run for model in pair]
             for pair in ((result._encoder, result._model), (self._encoder, self._decoder))

@@ -29,7 +29,8 @@ class _StepFeeds(Spool):
 
     def __init__(self) -> None:
         super().__init__()
-        self.hidden, self.caches = Spool(), Spool()
+        self.hidden = Spool()
+        self.caches = Spool()
         self._texts: list[int] = []
         self._loaded: tuple[int, Feed] | None = None
 
@@ -44,7 +45,8 @@ class _StepFeeds(Spool):
 
     def set_hidden(self, hidden: Spool) -> None:
         self.hidden.close()
-        self.hidden, self._loaded = hidden, None
+        self.hidden = hidden
+        self._loaded = None
 
     def __getitem__(self, position: int) -> Feed:  # type: ignore[override]
         text = self._texts[position]
@@ -72,7 +74,8 @@ class Reference:
     """What the float models generate for the samples. It owns the files that hold that."""
 
     def __init__(self, inputs: Samples, generator: Generator) -> None:
-        self.generator, self._inputs = generator, inputs
+        self.generator = generator
+        self._inputs = inputs
         self.notes = list(inputs.notes)
         feeds = _StepFeeds(), _StepFeeds()
         self.search, self.held_out = (Half(Batches(), Batches(each), each, []) for each in feeds)
@@ -90,7 +93,9 @@ class Reference:
 
     def _record_batch(self, source: Piece, half: Half, encode: Run, decode: Run) -> Array:
         hidden = encode(source.feed)[ENCODED]
-        fed, generated, counted = [], [], []
+        fed = []
+        generated = []
+        counted = []
         for position, step in enumerate(self.generator.steps(decode, source.feed, hidden)):
             # A forced token is no prediction. The first step counts all the same, since only
             # there can the nodes that read the encoder's output be ranked.
@@ -123,7 +128,8 @@ class _Recorded(Samples):
     def __init__(self, search: Batches, held_out: Batches, state: Mapping[str, str]) -> None:
         super().__init__(state)
         super().close()
-        self.search, self.held_out = search, held_out
+        self.search = search
+        self.held_out = held_out
 
     def record(self, run: Run, outputs: list[str], progress: Progress) -> None:
         pass
@@ -142,7 +148,8 @@ class EncoderSamples(_Recorded):
 
     def __init__(self, reference: Reference, decode: Run) -> None:
         super().__init__(reference.search.sources, reference.held_out.sources, {})
-        self._generator, self._decode = reference.generator, decode
+        self._generator = reference.generator
+        self._decode = decode
 
     def run_later_models(self, feed: Feed, outputs: Mapping[str, Array]) -> Feed:
         whole_text = self._generator.feed(feed, outputs[ENCODED], feed[_DECODER_TOKENS])
@@ -162,7 +169,8 @@ class DecoderSteps(_Recorded):
         super().__init__(
             reference.search.steps, reference.held_out.steps, reference.generator.state
         )
-        self._reference, self.notes = reference, list(reference.notes)
+        self._reference = reference
+        self.notes = list(reference.notes)
         for half in reference.search, reference.held_out:
             hidden = Spool()
             half.step_feeds.set_hidden(hidden)
@@ -176,12 +184,14 @@ class DecoderSteps(_Recorded):
 
     def calibration_feeds(self, progress: Progress) -> Iterator[Feed]:
         """Each whole text for the branch without a cache, and single steps for the other."""
-        half, generator = self._reference.search, self._reference.generator
+        half = self._reference.search
+        generator = self._reference.generator
         later = np.flatnonzero(self.search.continues)
         steps = set(later[:: max(1, len(later) // _CALIBRATED_STEPS)].tolist())
         texts = self.search.sequences()
         for number, positions in enumerate(progress.over(texts, "Calibrating", len(texts))):
-            source, hidden = half.sources.feeds[number], half.step_feeds.hidden[number][HIDDEN]
+            source = half.sources.feeds[number]
+            hidden = half.step_feeds.hidden[number][HIDDEN]
             yield generator.feed(source, hidden, source[_DECODER_TOKENS])
             yield from (self.search.feeds[position] for position in positions if position in steps)
 

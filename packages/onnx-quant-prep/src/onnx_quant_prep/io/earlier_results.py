@@ -33,7 +33,8 @@ def is_sealed(path: Path) -> bool:
     tail = _tail(path)
     if (seal := _SEAL.search(tail)) is None:
         return False
-    digest, left = hashlib.sha256(), path.stat().st_size - len(tail)
+    digest = hashlib.sha256()
+    left = path.stat().st_size - len(tail)
     with path.open("rb") as file:
         while chunk := file.read(min(left, _CHUNK_BYTES)):
             digest.update(chunk)

@@ -15,7 +15,9 @@ PathLike = str | os.PathLike[str]
 _LARGEST_DOCUMENT = 256 * 2**20
 _LFS_POINTER = b"version https://git-lfs"
 # Unlike pathlib's, these answer no for a path in a closed folder. Opening it then says why.
-exists, is_file, is_folder = os.path.exists, os.path.isfile, os.path.isdir
+exists = os.path.exists
+is_file = os.path.isfile
+is_folder = os.path.isdir
 
 
 @contextmanager

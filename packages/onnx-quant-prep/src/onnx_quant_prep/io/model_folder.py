@@ -19,7 +19,8 @@ from onnx_quant_prep.io.files import (
 
 # The list of what this package wrote into a folder.
 MANIFEST = ".onnx-quant-prep.json"
-ENCODER, MERGED_DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
+ENCODER = "encoder_model.onnx"
+MERGED_DECODER = "decoder_model_merged.onnx"
 _UNMERGED_DECODERS = ("decoder_model.onnx", "decoder_with_past_model.onnx")
 _EXPORT = "Export it to ONNX first, as `optimum-cli export onnx` or `torch.onnx.export` does."
 _CHECKPOINTS = (".ckpt", ".gguf", ".h5", ".keras", ".ort", ".pt", ".pth", ".safetensors", ".tflite")
@@ -110,7 +111,8 @@ class ModelFiles:
 
 
 def find_model(source: PathLike) -> ModelFiles:
-    typed, path = os.fspath(source), Path(source)
+    typed = os.fspath(source)
+    path = Path(source)
     if is_folder(typed):
         found = _in_folder(path, typed)
     elif path.suffix.lower() in _CHECKPOINTS:

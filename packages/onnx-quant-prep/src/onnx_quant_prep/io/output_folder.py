@@ -36,7 +36,8 @@ class OutputFolder:
     """Its manifest has the digest of each file that was written, and the model that it is for."""
 
     def __init__(self, root: PathLike, source: ModelFiles) -> None:
-        self._root, self._source = Path(root), source
+        self._root = Path(root)
+        self._source = source
         self._manifest = _read_manifest(self._root / MANIFEST)
         self._companions = source.companions()
         # A part that is there already may be the quantized result of an earlier run.
@@ -62,7 +63,8 @@ class OutputFolder:
             model = self.place(original)
             owners |= {path: model for path in (model, data_file(model)) if path in files.pending}
         for original in self._companions:
-            path, content = self.place(original), self._content(original, owners)
+            path = self.place(original)
+            content = self._content(original, owners)
             if not self._holds(path, content):
                 files.write(path, content, like=original)
                 owners[path] = self.place(Path(self._source.path))

@@ -30,7 +30,9 @@ class Comparison:
         rows: int,
         feed: Mapping[str, Array] | None = None,
     ) -> None:
-        self._expected, self._actual, self._rows = expected, actual, rows
+        self._expected = expected
+        self._actual = actual
+        self._rows = rows
         self._mask = _token_mask(feed or {})
         self._matches: dict[Detections, Matches] = {}
         self._vectors: dict[str, _Vectors] = {}
@@ -46,7 +48,8 @@ class Comparison:
         if axis is not None and positions is not None:
             if signal.ndim <= axis or signal.shape[axis] <= positions[-1]:
                 return np.zeros(self._rows), np.zeros(self._rows)
-            signal, noise = signal.take(positions, axis), noise.take(positions, axis)
+            signal = signal.take(positions, axis)
+            noise = noise.take(positions, axis)
         return self._by_row(signal), self._by_row(noise)
 
     def centered_power(self, output: Output) -> Sums:
@@ -134,7 +137,8 @@ class _Vectors:
         count = logits.shape[-1] if real is None else np.maximum(real.sum(-1, keepdims=True), 1)
         signal, noise = (each - each.sum(-1, keepdims=True) / count for each in (logits, error))
         if real is not None:
-            signal, noise = signal * real, noise * real
+            signal = signal * real
+            noise = noise * real
         return _dot(signal, signal), _dot(noise, noise)
 
     def weighted_power(self) -> Sums:

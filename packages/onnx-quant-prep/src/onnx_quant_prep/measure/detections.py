@@ -67,7 +67,8 @@ class Detections:
         assert self.box is not None
         name, start = self.box
         boxes = tables[name][:, start : start + 4]
-        center, half = boxes[:, :2], boxes[:, 2:] / 2
+        center = boxes[:, :2]
+        half = boxes[:, 2:] / 2
         return boxes if self.corners else np.hstack([center - half, center + half])
 
     def _closeness(self, first: Mapping[str, Array], second: Mapping[str, Array]) -> Array:
@@ -75,7 +76,8 @@ class Detections:
         if self.box is None:
             a, b = (np.hstack(list(tables.values())) for tables in (first, second))
             return np.asarray(np.nan_to_num(1 / (1 + np.abs(a[:, None] - b).sum(axis=2))))
-        a, b = self._boxes(first)[:, None], self._boxes(second)[None]
+        a = self._boxes(first)[:, None]
+        b = self._boxes(second)[None]
         sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
         shared = np.maximum(sides, 0).prod(axis=2)
         areas = (a[..., 2:] - a[..., :2]).prod(axis=2) + (b[..., 2:] - b[..., :2]).prod(axis=2)
@@ -93,7 +95,8 @@ def find_detections(
     names: Sequence[str], batches: Sequence[Mapping[str, Array]], rows: Sequence[int]
 ) -> Detections | None:
     """How to read `names`, the outputs that follow NMS, going by the float model's values."""
-    axes, counts = {}, {}
+    axes = {}
+    counts = {}
     for name in names:
         shapes = [batch[name].shape for batch in batches]
         batched = all(shape[:1] == (count,) for shape, count in zip(shapes, rows, strict=True))

@@ -54,7 +54,8 @@ class Evaluator:
                 "state that --state names. Leave it out."
             )
         session = Session(model)
-        names, uncounted = list(session.output_types), set(samples.state)
+        names = list(session.output_types)
+        uncounted = set(samples.state)
         if target.min_sqnr is None and target.metric is None:  # A cache predicts nothing.
             uncounted |= {name for name in names if name.startswith(CACHE_OUTPUTS)}
         counted = counted_outputs(target.outputs, names, uncounted)
@@ -108,7 +109,8 @@ class Evaluator:
 def _require_repeatable(model: Model, run: Run, half: Batches, outputs: list[str]) -> None:
     suspects = unfixable_nodes(model)
     for turn in range(_REPEATED_RUNS if suspects else 0):
-        first, again = half.expected[turn % len(half)], run(half.feeds[turn % len(half)])
+        first = half.expected[turn % len(half)]
+        again = run(half.feeds[turn % len(half)])
         for name in outputs:
             if not np.array_equal(first[name], again[name], first[name].dtype.kind == "f"):
                 nodes = listing(f"{node.op_type} {node.name!r}" for node in suspects)

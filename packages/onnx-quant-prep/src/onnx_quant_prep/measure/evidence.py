@@ -35,10 +35,12 @@ def require_enough_predictions(evaluator: Evaluator) -> None:
     """Refuse, before the search, an agreement that not even an exact model could confirm."""
     half = evaluator.samples.held_out
     for output in evaluator.scorer.judged_by("agreement"):
-        allowed, seen = evaluator.target.allowed_error("agreement", output), 0.0
+        allowed = evaluator.target.allowed_error("agreement", output)
+        seen = 0.0
         needed = trials_to_confirm(min((allowed or 1) / evaluator.target.share_of_changes, 1))
         for position in np.flatnonzero(half.rows).tolist():
-            expected, feed = half.expected[position], half.feeds[position]
+            expected = half.expected[position]
+            feed = half.feeds[position]
             comparison = Comparison(expected, expected, half.rows[position], feed)
             if (seen := seen + comparison.agreement(output)[0].sum()) >= needed:
                 break
@@ -68,7 +70,8 @@ def require_enough_labels(evaluator: Evaluator, quantized: Collection[str], scor
 
 def require_enough_for_metric(evaluator: Evaluator, score: Score) -> None:
     """A share such as accuracy moves in steps of one row, so few rows can miss a small drop."""
-    rows, max_drop = evaluator.samples.held_out_count, evaluator.target.max_drop
+    rows = evaluator.samples.held_out_count
+    max_drop = evaluator.target.max_drop
     unseen_drop = _UNSEEN_CHANGES / rows
     if max_drop is not None and score.drop == score.drop_margin == 0 and max_drop < unseen_drop:
         raise TargetNotMetError(
@@ -89,7 +92,8 @@ def doubts(evaluator: Evaluator, quantized: Collection[str], score: Score) -> It
 
 
 def _how_outputs_were_compared(evaluator: Evaluator, score: Score) -> Iterator[str]:
-    outputs, samples = evaluator.scorer.outputs, evaluator.samples
+    outputs = evaluator.scorer.outputs
+    samples = evaluator.samples
     if (figure := score.worst_figure("sqnr")) and figure.label != figure.output.name:
         yield f"The tightest figure is {figure}."
     for output in (each for each in outputs if each.offset):
@@ -139,7 +143,8 @@ def _unchanged_labels(
 
 def _downstream(graph: ir.Graph, quantized: Collection[str]) -> set[str]:
     """The values that the named nodes can change. A shape is one only if values decide it."""
-    changed, reshaped = set[ir.Value](), set[ir.Value]()
+    changed = set[ir.Value]()
+    reshaped = set[ir.Value]()
     for node in graph:
         inputs = reads(node)
         causes = reshaped if reads_only_shape(node) else changed

@@ -14,7 +14,9 @@ from onnx_quant_prep.model import Array
 # An exact output reads as this, which is past what float32 can tell apart.
 EXACT_DB = 150.0
 # Positions along an axis form a slice of their own below a gap, or a depth, in power.
-_GAP_DB, _DEPTH_DB, _FLOOR_DB = 20, 40, 110
+_GAP_DB = 20
+_DEPTH_DB = 40
+_FLOOR_DB = 110
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,9 @@ class _AxisPower:
     """Mean power at each position of one axis, while that axis keeps its length."""
 
     def __init__(self, length: int) -> None:
-        self.power, self.active, self.count = np.zeros(length), np.zeros(length), 0
+        self.power = np.zeros(length)
+        self.active = np.zeros(length)
+        self.count = 0
 
     def update(self, values: Array, axis: int) -> None:
         others = tuple(each for each in range(values.ndim) if each != axis)

@@ -18,7 +18,9 @@ from onnx_quant_prep.runtime.session import Session
 
 # This many steps stand for a stream without an end. An error that still grows by this many dB over
 # their second half is taken to go on doing so each time the stream doubles, up to a million steps.
-_ENDLESS_STEPS, _SETTLED_DB, _DOUBLINGS = 4096, 1.5, 8
+_ENDLESS_STEPS = 4096
+_SETTLED_DB = 1.5
+_DOUBLINGS = 8
 _MOST_COMPARED_STEPS = 256
 _Step = tuple[Batches, int]
 
@@ -66,7 +68,9 @@ class LongStream:
         counted = [position for position in chain(*sequences) if half.rows[position]]
         compared = counted[: min(_MOST_COMPARED_STEPS, steps // 2)]
         lengths = [steps - len(compared)] if longest else [steps // 2 - len(compared), steps // 2]
-        stream, state, legs = _endless(samples), Feed(), []
+        stream = _endless(samples)
+        state = Feed()
+        legs = []
         try:
             for length in lengths:
                 leg = list(islice(stream, length))
@@ -79,7 +83,8 @@ class LongStream:
         return cls(samples, steps, legs)
 
     def score(self, scorer: Scorer, session: Session) -> StreamScore:
-        state, scores = Feed(), []
+        state = Feed()
+        scores = []
         for leg, compared in self.legs:
             state = _state_after(self.samples, session.run, leg, state)
             scores.append(scorer.score(session, compared, range(len(compared)), state))
@@ -118,7 +123,8 @@ def _state_after(samples: Samples, run: Run, steps: Iterable[_Step], state: Feed
 
 def _recorded(samples: Samples, run: Run, positions: list[int], state: Feed) -> Batches:
     """The held-out steps as one sequence from `state` on, with the float model's outputs."""
-    half, steps = samples.held_out, Batches()
+    half = samples.held_out
+    steps = Batches()
     samples.extra_batches.append(steps)
     for position in positions:
         piece = half.piece(position)

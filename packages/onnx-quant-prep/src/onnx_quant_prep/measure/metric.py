@@ -57,7 +57,8 @@ def metric_drop(metric: Metric, batches: list[MetricBatch], rows: int) -> tuple[
         return reference - _call(metric, parameters, drawn.outputs, drawn.labels, chosen)
 
     count = len(batches) if by_batch else rows
-    measured, resampled = drop(np.arange(count)), []
+    measured = drop(np.arange(count))
+    resampled = []
     for selection in np.random.default_rng(0).integers(count, size=(_RESAMPLES, count)):
         with suppress(ValueError):  # Such as an AUROC over a draw with one class.
             resampled.append(drop(selection))

@@ -123,7 +123,8 @@ def _after_nms(graph: ir.Graph) -> set[str]:
 
 
 def _describe(value: ir.Value, arrays: list[Array], layout: ClassLayout) -> Output:
-    name, first = name_of(value), arrays[0]
+    name = name_of(value)
+    first = arrays[0]
     if first.dtype.kind != "f":
         return Output(name, "labels")
     shapes = [array.shape for array in arrays]
@@ -131,7 +132,8 @@ def _describe(value: ir.Value, arrays: list[Array], layout: ClassLayout) -> Outp
         return Output(name)
     origin = trace_origin(value, first.ndim)
     given_axis = layout.axis(name, first.shape)
-    axis, axis_doubt = given_axis, ""
+    axis = given_axis
+    axis_doubt = ""
     if axis is None:
         axis, axis_doubt = _vector_axis(value, origin, shapes)
     if axis is None or any(shape[axis] < 2 for shape in shapes) or not any(a.size for a in arrays):
@@ -145,9 +147,11 @@ def _describe(value: ir.Value, arrays: list[Array], layout: ClassLayout) -> Outp
     ]
     bounded = all(v.min() >= 0 and v.max() <= 1 for v in vectors)
     offset, offset_power, variance = np.mean([_offset(v) for v in vectors], axis=0)
-    producer, word = value.producer(), name.lower()
+    producer = value.producer()
+    word = name.lower()
     is_told = given_axis is not None or given_range is not None
-    has_classes, class_doubt = not layout.has_no_classes(name), ""
+    has_classes = not layout.has_no_classes(name)
+    class_doubt = ""
     kind: Kind = "values"
     if bounded and all(np.allclose(v.sum(axis=1, dtype=float), 1, atol=0.01) for v in vectors):
         kind = "probabilities"
@@ -156,7 +160,8 @@ def _describe(value: ir.Value, arrays: list[Array], layout: ClassLayout) -> Outp
         if given_range is None and origin.is_joined_along(axis):
             class_doubt = _mixture(origin, axis, vectors, bounded)
     elif not is_told and any(each in word for each in _EMBEDDING_WORDS):
-        kind, has_classes = "embeddings", False
+        kind = "embeddings"
+        has_classes = False
     elif not is_told and any(each in word for each in _COORDINATE_WORDS):
         has_classes = False
     else:
@@ -197,7 +202,8 @@ def _mixture(origin: Origin, axis: int, vectors: list[Array], bounded: bool) -> 
 def _offset(vectors: Array) -> tuple[float, float, float]:
     """The mean of the vectors' means, their power, and the variance around them."""
     real = np.ma.masked_array(vectors[:64].astype(np.float64), ~(np.abs(vectors[:64]) < FILLER))
-    means, variances = real.mean(axis=1).filled(0), real.var(axis=1).filled(0)
+    means = real.mean(axis=1).filled(0)
+    variances = real.var(axis=1).filled(0)
     return means.mean(), np.square(means).mean(), variances.mean()
 
 
@@ -205,7 +211,8 @@ def _vector_axis(
     value: ir.Value, origin: Origin, shapes: list[tuple[int, ...]]
 ) -> tuple[int | None, str]:
     """The axis of the classes or features, and the reason if that is only a guess."""
-    shape, last = shapes[0], len(shapes[0]) - 1
+    shape = shapes[0]
+    last = len(shapes[0]) - 1
     declared = value.shape if value.shape is not None and len(value.shape) == len(shape) else shape
     if len(shape) == 1:  # An axis of open length is the batch.
         return (0 if isinstance(declared[0], int) else None), ""

@@ -41,7 +41,9 @@ class Scorer:
     def __init__(
         self, samples: Samples, outputs: list[Output], state: list[Output], target: Target
     ) -> None:
-        self._samples, self._target, self.outputs = samples, target, outputs
+        self._samples = samples
+        self._target = target
+        self.outputs = outputs
         slices = find_slices(outputs, samples.search.expected)
         self._gauges = [Gauge("sqnr", each) for each in slices]
         for output in outputs:
@@ -119,7 +121,8 @@ class Scorer:
             Figure(gauge.measure, gauge.part.output, str(gauge.part), error, error)
             for gauge, error in zip(self._gauges, errors, strict=True)
         ]
-        sqnr, drop = np.full(len(self.parts), -EXACT_DB), self._target.metric and math.inf
+        sqnr = np.full(len(self.parts), -EXACT_DB)
+        drop = self._target.metric and math.inf
         summary = "a model that does not run"
         return Score(self.parts, sqnr, np.zeros_like(sqnr), figures, drop, summary=summary)
 
@@ -134,7 +137,8 @@ class Scorer:
         gauges = self._gauges if confirming or not self._judged else self._judged
         columns = [*(Gauge("sqnr", part) for part in self.parts), *gauges]
         tally = _Tally(len(columns), half if self._samples.state else None)
-        noise, batches = {}, []
+        noise = {}
+        batches = []
         for position, feed, actual in self._runs(session, half, positions, state or {}):
             expected = half.expected[position]
             comparison = Comparison(expected, actual, half.rows[position], feed)
@@ -143,9 +147,11 @@ class Scorer:
             noise[position] = sums[1, :, : len(self.parts)].copy()
             if self._target.metric is not None:
                 batches.append(self._metric_batch(session, feed, expected, actual))
-        moments, rows = tally.close(), sum(half.rows[position] for position in noise)
+        moments = tally.close()
+        rows = sum(half.rows[position] for position in noise)
 
-        errors, margins = moments.ratio(), moments.margin()
+        errors = moments.ratio()
+        margins = moments.margin()
         # The search's rows foretell the confirmation, which may have more of them.
         scale = max(sum(self._samples.held_out.rows) / rows, 1)
         figures = []
@@ -207,7 +213,8 @@ class _Tally:
     """Hands rows to `Moments`: as they are, or summed by stretch if `steps` carry state."""
 
     def __init__(self, columns: int, steps: Batches | None) -> None:
-        self._moments, self._steps = Moments(columns), steps
+        self._moments = Moments(columns)
+        self._steps = steps
         self._stretch: list[Any] = []
         self._longest = 0 if steps is None else np.count_nonzero(steps.rows) / _FEWEST_STRETCHES
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from onnx_quant_prep.model import Array
 
-# The margin, in standard errors of the figure over the rows. New data varies as much again, a
-# sample of skewed errors usually understates their mean, and a search keeps its luckiest model.
+# The margin, in standard errors of the figure over the rows. It is this wide for three reasons:
+# new data has a sampling error of its own, a sample of skewed errors usually understates their
+# mean, and a search keeps the model that happened to score best.
 _STANDARD_ERRORS = 4.0
 _SMALLEST_MARGIN_DB = 0.25
 # Rows with many times the usual error are rare, such as texts of one word, so a small sample often
@@ -21,7 +22,8 @@ class Moments:
     """Running sums over rows of a total and its error, and of their products, for each column."""
 
     def __init__(self, columns: int) -> None:
-        self.rows, self._sums = 0, np.zeros((5, columns))
+        self.rows = 0
+        self._sums = np.zeros((5, columns))
 
     def add(self, total: Array, error: Array) -> None:
         self.rows += len(total)
@@ -49,7 +51,8 @@ class Moments:
 
         Errors that cluster in a few rows, as a line's tokens do, count as fewer trials.
         """
-        share, trials = min(float(self.ratio()[column]), 1.0), float(self._sums[0, column])
+        share = min(float(self.ratio()[column]), 1.0)
+        trials = float(self._sums[0, column])
         variance = float(self._relative_variance()[column]) * share**2
         if not trials:
             return 1.0

@@ -28,7 +28,8 @@ def along(model: Model, route: Route) -> Model:
     result = model.copy()
     for node, taken in zip(_switches(result), route, strict=True):
         branch = node.attributes["then_branch" if taken else "else_branch"].as_graph()
-        outputs, nodes = list(branch.outputs), list(branch)
+        outputs = list(branch.outputs)
+        nodes = list(branch)
         branch.outputs.clear()
         branch.remove(nodes)
         for name in list(branch.initializers):

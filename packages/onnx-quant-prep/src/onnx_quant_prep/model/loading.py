@@ -57,7 +57,8 @@ def deserialize(proto: ModelProto, label: str) -> Model:
     map_types = _take_map_types(proto)
     _make_dense(proto)
     # onnx-ir logs a value that nothing computes, and goes on. Here that is an error, below.
-    logger, silence = logging.getLogger("onnx_ir.serde"), logging.Filter("nothing")
+    logger = logging.getLogger("onnx_ir.serde")
+    silence = logging.Filter("nothing")
     logger.addFilter(silence)
     try:
         model = Model(ir.serde.deserialize_model(proto), map_types)
@@ -88,9 +89,12 @@ def _parse(source: ModelSource) -> tuple[ModelProto, str, list[Path], int | None
         proto.CopyFrom(source)
         return proto, "the model", [], None
     if isinstance(source, bytes):
-        label, files, content = "the model", [], source
+        label = "the model"
+        files = []
+        content = source
     elif isinstance(source, str | os.PathLike):
-        label, files = os.fspath(source), [Path(source)]
+        label = os.fspath(source)
+        files = [Path(source)]
         try:
             content = files[0].read_bytes()
         except OSError as error:
@@ -144,7 +148,8 @@ class _TensorReader:
     """Detaches tensors from the parsed file, whose memory protobuf frees only as a whole."""
 
     def __init__(self, label: str, files: list[Path]) -> None:
-        self._label, self._folder = label, files[0].parent if files else None
+        self._label = label
+        self._folder = files[0].parent if files else None
         self.data_files: dict[Path, int] = {}
         self._mapped: dict[Path, Array] = {}
         self.total_bytes = 0
@@ -167,7 +172,8 @@ class _TensorReader:
 
     def _read_external(self, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
         """Mapped, not copied. onnx-ir's own reader refuses the links of Hugging Face's cache."""
-        offset, shape = tensor.offset or 0, tensor.shape.numpy()
+        offset = tensor.offset or 0
+        shape = tensor.shape.numpy()
         path = self._data_file(tensor, offset + tensor.nbytes)
         data = np.zeros(0, np.uint8)
         if len(self._mapped) >= _MOST_MAPS and path not in self._mapped:
@@ -183,7 +189,8 @@ class _TensorReader:
         )
 
     def _data_file(self, tensor: ir.ExternalTensor, end: int) -> Path:
-        label, location = self._label, Path(tensor.location)
+        label = self._label
+        location = Path(tensor.location)
         if self._folder is None:
             raise InputError(
                 f"{label} keeps tensor {tensor.name!r} in the file {str(location)!r}. "

@@ -86,7 +86,8 @@ class Model:
         )
         graph = view.clone()
         for value in defined_values(graph):
-            value.type, value.shape = None, None
+            value.type = None
+            value.shape = None
         for node in graph:
             node.metadata_props.clear()  # Stack traces, which would slow every session's start.
         return Model(ir.Model(graph, ir_version=self.ir_model.ir_version))
@@ -94,7 +95,8 @@ class Model:
     @property
     def proto(self) -> ModelProto:
         """A new ModelProto that reads the names in `weights` without defining them."""
-        graph, shell = self.graph, copy.copy(self.ir_model)
+        graph = self.graph
+        shell = copy.copy(self.ir_model)
         shell.graph = ir.GraphView(  # type: ignore[assignment]
             graph.inputs,
             graph.outputs,
@@ -119,7 +121,8 @@ class Model:
 
     def to_external_proto(self, location: str, file: BinaryIO | None = None) -> ModelProto:
         """The graph, with references to weights in the file `location`, which `file` receives."""
-        proto, offset = self.proto, 0
+        proto = self.proto
+        offset = 0
         for name, array in self.weights.items():
             tensor = _declare(proto.graph, name, array)
             tensor.data_location = TensorProto.EXTERNAL

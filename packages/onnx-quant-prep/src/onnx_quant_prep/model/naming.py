@@ -10,7 +10,8 @@ from onnx_quant_prep.model.walk import all_graphs, all_nodes, defined_values, na
 
 def fresh(stem: str, taken: set[str]) -> str:
     """A name that is not in `taken`, and now is."""
-    name, count = stem, 0
+    name = stem
+    count = 0
     while name in taken:
         count += 1
         name = f"{stem}_{count}"
@@ -29,13 +30,15 @@ def names_in_use(graph: ir.Graph) -> set[str]:
 def make_names_unique(graph: ir.Graph) -> None:
     """Name the unnamed nodes and rename repeats. The same graph always gets the same names."""
     nodes = list(all_nodes(graph))
-    taken, seen = set(map(name_of, nodes)), {""}
+    taken = set(map(name_of, nodes))
+    seen = {""}
     for position, node in enumerate(nodes):
         if name_of(node) in seen:
             node.name = fresh(node.name or f"{node.op_type}_{position}", taken)
         seen.add(name_of(node))
 
-    taken, seen = set(values_by_name(graph)), set()
+    taken = set(values_by_name(graph))
+    seen = set()
     for value in (value for each in all_graphs(graph) for value in defined_values(each)):
         if value.name in seen:
             value.name = fresh(name_of(value), taken)

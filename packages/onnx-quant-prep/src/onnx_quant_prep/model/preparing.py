@@ -19,7 +19,8 @@ def lift_weights(model: Model) -> Model:
     model.ir_model.ir_version = max(model.ir_model.ir_version, 4)
     for graph in all_graphs(main):
         for value in defined_values(graph):
-            tensor, in_place = stored(value), graph is main and value.is_initializer()
+            tensor = stored(value)
+            in_place = graph is main and value.is_initializer()
             if tensor is None or not is_weight(tensor) or in_place or value.is_graph_output():
                 continue
             lifted = ir.Value(const_value=ir.Tensor(tensor.numpy()))
@@ -48,7 +49,8 @@ def raise_opset(model: Model, opset: int) -> Model:
         del old[:]
         old.extend(new)
     original.ir_version = max(original.ir_version, 7)
-    result, weights = deserialize(original, "the converted model"), model.weights
+    result = deserialize(original, "the converted model")
+    weights = model.weights
     for value in [value for value in result.graph.inputs if value.name in weights]:
         result.graph.inputs.remove(value)
         value.const_value = ir.Tensor(weights[name_of(value)], name=value.name)

@@ -94,10 +94,13 @@ def name_of(item: ir.Node | ir.Value) -> str:
 
 def replace_value(old: ir.Value, new: ir.Value) -> None:
     """Give `new` the name, the readers and the place among the outputs that `old` had."""
-    name, old.name = old.name, f"{old.name}/replaced"
+    name = old.name
+    old.name = f"{old.name}/replaced"
     new.name = name
     if old.is_graph_output():
-        new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+        new.type = old.type
+        new.shape = old.shape
+        new.doc_string = old.doc_string
         new.metadata_props.update(old.metadata_props)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 

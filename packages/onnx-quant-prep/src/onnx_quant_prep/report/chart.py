@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from onnx_quant_prep.report.text import counted, size, speed
 from onnx_quant_prep.search.records import CurvePoint
 
-_WIDTH, _HEIGHT = 880, 320
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 28, 16, 54
+_WIDTH = 880
+_HEIGHT = 320
+_LEFT = 64
+_RIGHT = 28
+_TOP = 16
+_BOTTOM = 54
 # Nearly exact points would squeeze the part of the curve where decisions are made.
 _SHOWN_RANGE_DB = 40
 
@@ -27,7 +31,8 @@ def _ticks(low: float, high: float) -> list[float]:
     span = max(high - low, 0.1)
     power = 10 ** math.floor(math.log10(span / 6))
     step = next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 8)
-    first, last = math.floor(low / step), math.ceil(high / step + 0.05)
+    first = math.floor(low / step)
+    last = math.ceil(high / step + 0.05)
     return [round(count * step, 6) for count in range(first, last + 1)]
 
 
@@ -73,7 +78,8 @@ def _point(point: CurvePoint, x: _Axis, y: _Axis) -> str:
     kind, radius = ("chosen", 8) if point.chosen else ("measured", 5)
     facts = [counted(point.quantized_nodes, "node"), f"{point.sqnr:.1f} dB", speed(point.speedup)]
     label = f"{kind}: " + ", ".join(facts + ([] if point.size is None else [size(point.size)]))
-    across, down = x(point.speedup), y(point.sqnr)
+    across = x(point.speedup)
+    down = y(point.sqnr)
     anchor = "end" if across > _WIDTH / 2 else "start"
     return (
         f'<g class="point" tabindex="0" role="img" aria-label="{label}">'

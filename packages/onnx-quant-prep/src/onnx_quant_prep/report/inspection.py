@@ -27,7 +27,8 @@ def inspect_model(
         for node in all_nodes(loaded.model.graph)
     ]
     model = fold_weights(lift_weights(loaded.model))
-    found, graph = find_candidates(model, selection), model.proto.graph
+    found = find_candidates(model, selection)
+    graph = model.proto.graph
     weights = {node.name: list(node.weight.shape) for node in found.nodes}
     reasons = {each.node.name: each.reason for each in found.skipped}
     listed = []

@@ -90,7 +90,8 @@ def _row(rank: int, node: NodeReport, noisiest: float) -> str:
     bar = 0 if node.sqnr is None else 100 * 10 ** ((noisiest - node.sqnr) / 10)
     details = node.op_type + (f", {node.name}" if node.module else "")
     kind = "quantized" if node.scheme else "float"
-    seconds, saved = node.seconds_saved, node.bytes_saved
+    seconds = node.seconds_saved
+    saved = node.bytes_saved
     decision = escape(node.scheme or node.reason or "")
     slower = seconds is not None and round(seconds * 1e3, 3) < 0
     time = milliseconds(seconds and abs(seconds)) + " <em>slower</em>" * slower

@@ -7,7 +7,8 @@ from onnx_quant_prep.measure.fidelity import EXACT_DB
 from onnx_quant_prep.report.findings import Findings
 
 # Within these speed-ups, the difference from float is the timing's noise.
-_SLOWER, _FASTER = 0.97, 1.03
+_SLOWER = 0.97
+_FASTER = 1.03
 _LISTED_NODES = 10
 
 

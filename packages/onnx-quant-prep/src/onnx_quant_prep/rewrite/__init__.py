@@ -35,7 +35,8 @@ def rewrite(
     is_stage: bool = False,
 ) -> Model:
     """A copy of `model` with the plan applied. A stage, which is cut from one, gets no guards."""
-    result, nodes = model.copy(), list(nodes)
+    result = model.copy()
+    nodes = list(nodes)
     planned = {node.name: node for node in nodes if node.name in plan}
     present = [planned[name] for name in map(name_of, all_nodes(result.graph)) if name in planned]
     is_guarded = output_format.guarded and not is_stage
@@ -44,7 +45,8 @@ def rewrite(
     blocks = integer_blocks(present, plan)
     is_qdq = output_format.format == "qdq"
     graphs = all_graphs(result.graph)
-    segments, v4_spans = [], []
+    segments = []
+    v4_spans = []
     if not output_format.every_grid:
         v4_spans = [span for graph in graphs if (span := find_span(result, graph, static, flow))]
     elif not is_qdq:
@@ -71,11 +73,13 @@ def rewrite(
 
     def emit_all(graph: ir.Graph, *, is_fallback: bool) -> None:
         for original in list(all_nodes(graph)):
-            name, emit.original = name_of(original), original
+            name = name_of(original)
+            emit.original = original
             if name in convs.blocks and not is_fallback:
                 convs.add(emit, convs.blocks[name])
             elif name in planned:
-                node, scheme = planned[name], plan[name]
+                node = planned[name]
+                scheme = plan[name]
                 if scheme.mode == "weight-only":
                     emit_weight_only(emit, node, scheme)
                 elif scheme.mode == "static" and is_fallback:

@@ -101,11 +101,13 @@ class ConvEmitter:
             lambda: round_weight(node, scheme, pair_safe=safe, smallest_scale=smallest),
         )
         grid = emit.constant(step), emit.constant(zero)
-        value, follower = self._integers(emit, node), self._follower(node)
+        value = self._integers(emit, node)
+        follower = self._follower(node)
         block = None if node.residual is None else self.blocks.get(node.residual.name)
         if block is not None:
             stream = self._plan[block.readers[0].name]
-            out_steps, out_zero = _grid(node, stream)[0] * _TERM_STEP, 128
+            out_steps = _grid(node, stream)[0] * _TERM_STEP
+            out_zero = 128
         elif follower is not None:
             out_steps, out_zero = _grid(node, follower)
         elif _is_pointwise(node):

@@ -41,7 +41,8 @@ class Emitter:
         self.flow = flow
         self.checks: dict[str, list[Callable[[], ir.Value]]] = defaultdict(list)
         self.takes_single_tokens = has_cache(model.graph)
-        self._model, self._cache = model, cache
+        self._model = model
+        self._cache = cache
         self._values = values_by_name(model.graph)
         self._taken = set(self._values) | model.node_names()
         self._count = 0
@@ -103,7 +104,8 @@ class Emitter:
 
     def finish(self, node: QuantizableNode, value: ir.Value, name: str | None = None) -> None:
         """Put `value` in the place of the node's output, or of the value with that name."""
-        name, value = name or node.output, self.to_node_type(node, value)
+        name = name or node.output
+        value = self.to_node_type(node, value)
         replace_value(self._values[name], value)
         self._values[name] = value
 

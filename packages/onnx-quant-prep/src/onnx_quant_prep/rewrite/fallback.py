@@ -109,7 +109,8 @@ def _redo_batch(
 
     Each output follows only the checks before it, since it may have one row for the whole batch.
     """
-    own_levels, caches = [], set()
+    own_levels = []
+    caches = set()
     for number, value in enumerate(fallback.outputs):
         producer = value.producer()
         assert producer is not None

@@ -18,7 +18,8 @@ RUN = 32
 LOADING_UNIT = 1 / 127
 # Added to each channel's own variance, since the correlations come from a sample: a share of that
 # variance, and of the typical one, so that a channel that was quiet does not take all the error.
-_OWN_DAMPING, _COMMON_DAMPING = 0.3, 0.02
+_OWN_DAMPING = 0.3
+_COMMON_DAMPING = 0.02
 _PAIR_LIMIT = 128
 
 
@@ -47,7 +48,8 @@ class ErrorFeedback:
         factors = loadings * spread[:, None]
 
         # What an error along each factor costs once the later channels have made up for it.
-        cost, self._runs = np.eye(factors.shape[1]), list[_Run]()
+        cost = np.eye(factors.shape[1])
+        self._runs = list[_Run]()
         for start in reversed(range(0, len(spread), RUN)):
             channels = slice(start, start + RUN)
             pull = factors[channels] @ cost
@@ -69,7 +71,8 @@ class ErrorFeedback:
         state = np.zeros((self._runs[0].factors.shape[1], weights.shape[1]))
         for number, run in enumerate(self._runs):
             step = 1.0 if steps is None else steps[number]
-            exact, rounded = weights[run.channels], whole[run.channels]
+            exact = weights[run.channels]
+            rounded = whole[run.channels]
             best = exact + run.response @ state / step
             misses = np.empty_like(best)
             for row in range(len(best)):

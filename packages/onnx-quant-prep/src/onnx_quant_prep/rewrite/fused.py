@@ -17,7 +17,8 @@ _QATTENTION_ATTRIBUTES = ("mask_filter_value", "num_heads", "scale", "unidirecti
 
 def emit_attention(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
     """QAttention projects in integers, and attends in float."""
-    original, weight = emit.original, emit.rounded(node, scheme)
+    original = emit.original
+    weight = emit.rounded(node, scheme)
     value = emit.smoothed(node, emit.read(node, node.input), scheme)
     if scheme.mode == "static":
         emit.checks[node.name].append(partial(float_level, emit, node, scheme, value))
@@ -36,7 +37,8 @@ def emit_attention(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None
 
 def emit_float_attention(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
     """A float Attention that reads the integer weights of the static one."""
-    original, weight = emit.original, emit.rounded(node, scheme)
+    original = emit.original
+    weight = emit.rounded(node, scheme)
     value = emit.smoothed(node, emit.read(node, node.input), scheme)
     matrix = emit.op("Mul", emit.expanded(weight.values.T), emit.constant(weight.scale))
     inputs = [value, matrix, _bias(emit, weight), *_mask_and_past(emit, node)]
@@ -49,15 +51,18 @@ def _bias(emit: Emitter, weight: Rounded) -> ir.Value:
 
 
 def _mask_and_past(emit: Emitter, node: QuantizableNode) -> list[ir.Value | None]:
-    mask, past = optional_operand(emit.original, 3), optional_operand(emit.original, 4)
+    mask = optional_operand(emit.original, 3)
+    past = optional_operand(emit.original, 4)
     return [mask] if past is None else [mask, emit.read(node, name_of(past))]
 
 
 def emit_lstm(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
     """DynamicQuantizeLSTM rounds its input and, at each step, its hidden state."""
     assert node.recurrence is not None
-    original, hidden = emit.original, node.recurrence.in_channels
-    matrices, grids = [], []
+    original = emit.original
+    hidden = node.recurrence.in_channels
+    matrices = []
+    grids = []
     for part in node, node.recurrence:
         weight = emit.rounded(part, scheme)
         by_direction = weight.values.reshape(-1, 4 * hidden, part.in_channels)

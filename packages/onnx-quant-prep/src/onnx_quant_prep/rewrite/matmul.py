@@ -63,7 +63,8 @@ def emit_matmul(
     if node.output_permutation:
         value = emit.op("Transpose", value, perm=node.output_permutation)
     if node.addend:
-        addend, beta = emit.read(node, node.addend[0]), node.addend[1]
+        addend = emit.read(node, node.addend[0])
+        beta = node.addend[1]
         if beta != 1:
             addend = emit.op("Mul", addend, emit.constant(beta, np.float32))
         value = emit.op("Add", value, addend)

@@ -51,7 +51,8 @@ def round_weight(
     """A matrix comes out in column order, which is how the integer product reads it."""
     is_matrix = node.kind in ("matmul", "attention") and scheme.mode != "weight-only"
     values = np.empty(node.weight.shape, np.int8, order="F" if is_matrix else "C")
-    scale, bias = np.empty(node.out_channels, np.float32), _Bias(node, scheme)
+    scale = np.empty(node.out_channels, np.float32)
+    bias = _Bias(node, scheme)
     feedback = None if scheme.loadings is None else ErrorFeedback(scheme)
     for outputs, block in _smoothed_blocks(node, scheme):
         step = channel_scales(node, block, pair_safe=pair_safe)
@@ -66,7 +67,8 @@ def round_weight(
             limit = 64 if pair_safe and node.kind == "conv" and len(columns) % 2 else 127
             whole = feedback.round(columns, -limit, limit, pair_safe=pair_safe)
             whole = whole.reshape(len(whole), len(block), -1).transpose(1, 0, 2)
-        values[outputs], scale[outputs] = whole.reshape(-1, *values.shape[1:]), step
+        values[outputs] = whole.reshape(-1, *values.shape[1:])
+        scale[outputs] = step
         bias.correct(outputs, block, whole, step)
     return Rounded(values, scale, bias.vector)
 
@@ -74,10 +76,13 @@ def round_weight(
 def round_in_blocks(node: QuantizableNode, scheme: Scheme) -> Rounded:
     """For MatMulNBits: values are [outputs, blocks, block size], and scales [outputs, blocks]."""
     bits = BLOCK_BITS[scheme.mode]
-    size, half = BLOCK_SIZES[bits], 2 ** (bits - 1)
-    count, inputs = -(-node.in_channels // size), node.in_channels
+    size = BLOCK_SIZES[bits]
+    half = 2 ** (bits - 1)
+    count = -(-node.in_channels // size)
+    inputs = node.in_channels
     values = np.empty((node.out_channels, count, size), np.int8)
-    scale, bias = np.empty(values.shape[:2], np.float32), _Bias(node, scheme)
+    scale = np.empty(values.shape[:2], np.float32)
+    bias = _Bias(node, scheme)
     feedback = None if scheme.loadings is None else ErrorFeedback(scheme)
     for outputs, block in _smoothed_blocks(node, scheme):
         # Channels run along the first axis here, which makes the reductions below fast.
@@ -85,7 +90,8 @@ def round_in_blocks(node: QuantizableNode, scheme: Scheme) -> Rounded:
         columns = padded.reshape(count * size, -1)[:inputs]
         columns[:] = block[:, :, 0].T
         # The largest weight takes the one level that has no opposite, so a step may be negative.
-        low, high = padded.min(axis=1), padded.max(axis=1)
+        low = padded.min(axis=1)
+        high = padded.max(axis=1)
         step = np.where(-low > high, -low, -high) / np.float32(half)
         step[np.abs(step) < TINY] = TINY
         padded /= step[:, None]
@@ -94,7 +100,8 @@ def round_in_blocks(node: QuantizableNode, scheme: Scheme) -> Rounded:
         else:
             steps = np.repeat(step, size // RUN, axis=0)
             columns[:] = feedback.round(columns, -half, half - 1, pair_safe=False, steps=steps)
-        values[outputs], scale[outputs] = padded.transpose(2, 0, 1), step.T
+        values[outputs] = padded.transpose(2, 0, 1)
+        scale[outputs] = step.T
         padded *= step[:, None]
         bias.correct(outputs, block, columns.T[:, :, None], np.float32(1))
     return Rounded(values, scale, bias.vector)
@@ -113,7 +120,8 @@ class _Bias:
     """A node's bias, plus the mean of what the rounding of its weight takes from the output."""
 
     def __init__(self, node: QuantizableNode, scheme: Scheme) -> None:
-        self._node, self._mean = node, scheme.mean
+        self._node = node
+        self._mean = scheme.mean
         if scheme.mean is not None and scheme.divisor is not None:
             self._mean = scheme.mean / scheme.divisor
         self.vector = None if node.bias is None else node.bias.astype(np.float32)

@@ -25,7 +25,8 @@ class Block:
 
 def blocks_of(nodes: Iterable[QuantizableNode], plan: Plan) -> list[Block]:
     """The sums that have static Convs on every side."""
-    readers, writers = defaultdict(list), defaultdict(list)
+    readers = defaultdict(list)
+    writers = defaultdict(list)
     for node in nodes:
         if node.kind == "conv" and node.name in plan and plan[node.name].mode == "static":
             readers[node.input].append(node)

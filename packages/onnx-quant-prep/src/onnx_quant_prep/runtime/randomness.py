@@ -53,7 +53,8 @@ def fix_draws(model: Model) -> Model:
 
 
 def _replace(node: ir.Node, model: Model) -> None:
-    name, added = name_of(node.outputs[0]), list[ir.Node]()
+    name = name_of(node.outputs[0])
+    added = list[ir.Node]()
 
     def add(op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         label = f"{name}/draws_{len(added)}"

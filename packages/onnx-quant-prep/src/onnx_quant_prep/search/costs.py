@@ -79,7 +79,9 @@ class EstimatedCosts:
         "8-bit": 0.2,
         "4-bit": 0.25,
     }
-    _FLOAT_CHANNELS, _DYNAMIC_CONV, _INTEGER_SUM = 0.9, 0.2, 1.5
+    _FLOAT_CHANNELS = 0.9
+    _DYNAMIC_CONV = 0.2
+    _INTEGER_SUM = 1.5
 
     def __init__(self, multiply_adds: Mapping[QuantizableNode, float]) -> None:
         total = max(sum(multiply_adds.values()), 1)
@@ -107,7 +109,9 @@ class MeasuredCosts:
     def __init__(
         self, evaluator: Evaluator, staged: StagedModel, output_format: OutputFormat, seconds: float
     ) -> None:
-        self._evaluator, self._staged, self._format = evaluator, staged, output_format
+        self._evaluator = evaluator
+        self._staged = staged
+        self._format = output_format
         self._float_seconds = seconds
         self._known: dict[object, float] = {}
 

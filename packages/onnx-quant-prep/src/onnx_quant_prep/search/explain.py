@@ -32,7 +32,8 @@ def node_reports(
         choice.get(group) or min(trials, key=lambda trial: trial.noise.max())
         for group, trials in tried.items()
     ]
-    reports, min_sqnr = [], searcher.evaluator.target.min_sqnr
+    reports = []
+    min_sqnr = searcher.evaluator.target.min_sqnr
     for trial in sorted(shown, key=worth):
         reason = None if trial.group in choice else _reason(trial, searcher, chosen, min_sqnr)
         sqnr = _sqnr(trial) if trial.measured else None
@@ -96,7 +97,8 @@ def curve(
         is_chosen = chosen is not None and choice is chosen.choice
         return CurvePoint(len(plan_of(choice)), sqnr, speedup, measured, is_chosen, size)
 
-    points, choice = [], Choice()
+    points = []
+    choice = Choice()
     for step in searcher.knapsack().steps:
         choice[step.group] = step
         left = 1 - saved_by_norms - sum(trial.time_saved for trial in choice.values())

@@ -11,7 +11,7 @@ from onnx_quant_prep.search.trials import Choice, Trial, by_group
 
 Objective = Literal["speed", "size"]
 
-# A tenth saved of the lesser aim is worth as much as a hundredth of the objective.
+# The weight of the other aim: of size where speed is the objective, and the reverse.
 _LESSER_WEIGHT = 0.1
 # The share of the run time that a Conv is credited with in a chain where none is faster alone.
 _TOKEN_SAVING = 0.002
@@ -44,7 +44,7 @@ def contenders(options: Sequence[Trial], objective: Objective) -> list[Trial]:
     integer = [trial for trial in options if not trial.computes_in_float]
     faster = [trial for trial in integer if trial.time_saved > 0]
     best = max((trial.time_saved for trial in faster), default=0.0)
-    # A static grid clips what the samples did not show, so it is for nodes that have no other.
+    # Rows beyond a static grid are slow, so such a grid is for nodes that have no other.
     can_adapt = any(trial.mode != "static" for trial in integer)
     kept = []
     for trial in faster:
@@ -70,7 +70,8 @@ def savings_in_a_chain(trials: Sequence[Trial]) -> dict[Trial, float]:
     static = [trial for trial in trials if trial.is_static_conv]
     savings = [trial.time_saved for trial in static if trial.time_saved > 0]
     typical = statistics.median(savings or [_TOKEN_SAVING])
-    groups, credited = by_group(trials), {}
+    groups = by_group(trials)
+    credited = {}
     for trial in static:
         rivals = [each.time_saved for each in groups[trial.group] if not each.is_static_conv]
         if trial.time_saved < (saving := max(typical, _CHAIN_LEAD * max(rivals, default=0))):
@@ -90,12 +91,16 @@ class Knapsack:
         self._gains = gains = {trial: gain(trial) for trial in trials}
         steps = []
         for options in by_group(trials).values():
-            reached, noise, steepest = 0.0, 0.0, np.inf
+            reached = 0.0
+            noise = 0.0
+            steepest = np.inf
             while options := [each for each in options if gains[each] > reached]:
                 slopes = [(gains[t] - reached) / max(t.noise.max() - noise, 1e-18) for t in options]
-                best, steepest = options[int(np.argmax(slopes))], min(steepest, max(slopes))
+                best = options[int(np.argmax(slopes))]
+                steepest = min(steepest, max(slopes))
                 steps.append((steepest, best))
-                reached, noise = gains[best], best.noise.max()
+                reached = gains[best]
+                noise = best.noise.max()
         self.steps = [trial for _, trial in sorted(steps, key=lambda step: -step[0])]
 
     def gain(self, choice: Choice) -> float:
@@ -112,5 +117,6 @@ class Knapsack:
                 self._gains[trial] > (0 if old is None else self._gains[old])
                 and noise.max() <= budget
             ):
-                choice[trial.group], total = trial, noise
+                choice[trial.group] = trial
+                total = noise
         return choice

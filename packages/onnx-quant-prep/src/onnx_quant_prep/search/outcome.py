@@ -156,7 +156,8 @@ class _Contest:
 
     def winner(self, shortlisted: list[Trial], timed: list[Trial]) -> Winner | None:
         """Of the first strategy whose model is not slower than float, or else a slower one."""
-        slower, tried = None, []
+        slower = None
+        tried = []
         for strategy in STRATEGIES:
             trials = strategy.pick(shortlisted, timed)
             if not trials or trials in tried:
@@ -172,7 +173,8 @@ class _Contest:
 
     def trace_curve(self, chosen: Attempt | None, float_seconds: float) -> dict[Attempt, float]:
         """Speed-ups for the report. Each model is timed alone, which is rough but saves memory."""
-        searcher, speedups = self.searcher, {}
+        searcher = self.searcher
+        speedups = {}
         searcher.trace_curve(_CURVE_POINTS)
         for attempt in searcher.attempts:
             if attempt is not chosen and searcher.goal.seconds_left > 0:

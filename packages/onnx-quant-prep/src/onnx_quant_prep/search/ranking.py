@@ -24,10 +24,14 @@ from onnx_quant_prep.rewrite.scheme import OutputFormat, without_feedback
 from onnx_quant_prep.runtime.session import Session, Values
 from onnx_quant_prep.search.trials import Trial, by_group
 
-# Up to this many stages, every trial runs to the end. Beyond, this many of them do.
-_SHALLOW_STAGES, _FULL_RUNS = 56, 12
-# Each window of stages has one checkpoint, and a trial passes some stages before it stops at one.
-_WINDOW, _LEAST_RUN = 8, 4
+# In a model of up to this many stages, every trial runs to the end.
+_SHALLOW_STAGES = 56
+# In a deeper one, about this many trials do.
+_FULL_RUNS = 12
+# There is one checkpoint in each window of this many stages.
+_WINDOW = 8
+# A trial runs through at least this many stages before it stops at a checkpoint.
+_LEAST_RUN = 4
 # A checkpoint's amplification is the median over this many of the latest full runs.
 _RECENT_RUNS = 3
 _MOST_NOISE = 1e15
@@ -73,14 +77,18 @@ class _Walk:
         evaluator: Evaluator,
         output_format: OutputFormat,
     ) -> None:
-        self._stages, self._probes = stages, probes
-        self._evaluator, self._format = evaluator, output_format
+        self._stages = stages
+        self._probes = probes
+        self._evaluator = evaluator
+        self._format = output_format
         self._judged = {part.output.name for part in evaluator.parts}
-        self._position, self._states = 0, [probe.feed for probe in probes]
+        self._position = 0
+        self._states = [probe.feed for probe in probes]
         self._amplifications: dict[int, list[Array]] = defaultdict(list)
 
         # Not the whole model's outputs: cutting it changes fusions, and with them the last bits.
-        checkpoints, states = _checkpoints(stages), self._states
+        checkpoints = _checkpoints(stages)
+        states = self._states
         self._at_checkpoint: dict[int, list[Values]] = {}
         for number, stage in enumerate(stages):
             states = [stage.advance(state) for state in states]
@@ -116,10 +124,12 @@ class _Walk:
         self._position = position
 
     def _noise(self, trial: Trial, touched: list[int], in_full: bool) -> Array:
-        plan, states = without_feedback(trial.plan), self._states
+        plan = without_feedback(trial.plan)
+        states = self._states
         passed: dict[int, tuple[Array | float, float]] = {}
         for number in range(self._position, len(self._stages)):
-            stage, session = self._stages[number], None
+            stage = self._stages[number]
+            session = None
             if number in touched:
                 model = stage.with_ranks(states[0])
                 session = Session(rewrite(model, trial.group, plan, self._format, is_stage=True))

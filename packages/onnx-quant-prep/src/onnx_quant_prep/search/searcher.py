@@ -28,13 +28,15 @@ _HURRIED_AIM = 0.6
 # A figure that few predictions decide hardly follows the noise, so each miss suggests only a small
 # step. After this many misses with nothing confirmed, the budget is therefore at least halved.
 _MISSES_BEFORE_HALVING = 3
-# Held-out rows with this many times the error of the search's rows hold something new. Their
-# worst batch is then ranked on, up to this often, and while this share of them stays unseen.
+# Held-out rows with this many times the error of the search's rows hold something new.
 _SURPRISE = 1.5
+# The nodes are then ranked again with their worst batch, at most this many times.
 _MOST_BATCHES_USED_FOR_RANKING = 2
+# At least this share of the held-out batches must stay out of the ranking.
 _LEAST_UNSEEN = 0.7
-# That batch must have this many times the error of the average one. Its worst rows are enough.
+# The worst batch must have this many times the error of the average one.
 _OUTSTANDING = 2.5
+# Only this many of its rows are ranked on.
 _WORST_ROWS = 3
 
 
@@ -99,8 +101,11 @@ class Searcher:
     def search(self, trials: Sequence[Trial]) -> list[Attempt]:
         """The confirmed attempts among these trials, from the most gain down."""
         self._sensitivity = self._ranker.with_trials(self._sensitivity, trials)
-        knapsack, goal = self.knapsack(), self.goal
-        passing, failing, budget = 0.0, math.inf, math.inf
+        knapsack = self.knapsack()
+        goal = self.goal
+        passing = 0.0
+        failing = math.inf
+        budget = math.inf
         misses = 0
         for _ in range(_MOST_ATTEMPTS):
             best = max((knapsack.gain(each.choice) for each in self._confirmed()), default=None)
@@ -114,11 +119,14 @@ class Searcher:
             if not _is_quantized(choice) or (best is not None and knapsack.gain(choice) <= best):
                 if math.isinf(failing) and math.isinf(budget):
                     break
-                passing, budget = budget, _between(budget, failing, math.inf)
+                passing = budget
+                budget = _between(budget, failing, math.inf)
                 continue
             attempt = self._attempt(choice)
             if self._learn_from(attempt):
-                knapsack, passing, failing = self.knapsack(), 0.0, math.inf
+                knapsack = self.knapsack()
+                passing = 0.0
+                failing = math.inf
             noise = predicted_noise(choice)
             if attempt.confirmed:
                 passing = budget
@@ -153,7 +161,8 @@ class Searcher:
     def miss(self) -> TargetNotMetError:
         """The error for a search that confirmed nothing."""
         closest = min(self.attempts, key=lambda each: (each.error_share, -each.searched.worst))
-        target, names = self.evaluator.target, list(plan_of(closest.choice))
+        target = self.evaluator.target
+        names = list(plan_of(closest.choice))
         failed_later = closest.held_out is not None and target.met_by(closest.searched)
         how = f"with only {names[0]}" if len(closest.choice) == 1 else f"with {len(names)} nodes"
         if closest.long_stream is not None:

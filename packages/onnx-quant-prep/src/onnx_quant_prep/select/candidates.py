@@ -58,7 +58,8 @@ def find_candidates(model: Model, selection: Selection | None = None) -> Candida
         for inner in with_nested(node)[1:]
     }
     by_source: dict[str, list[QuantizableNode]] = defaultdict(list)
-    skipped, absorbed = [], set[ir.Node]()
+    skipped = []
+    absorbed = set[ir.Node]()
     for node in filter(_is_weighted, all_nodes(model.graph)):
         if node in absorbed:
             continue
@@ -108,7 +109,8 @@ def _storage_problem(group: WeightGroup) -> str | None:
     """Why quantizing these nodes, which share a weight, would not shrink the file."""
     origin = source(group[0].node.inputs[group[0].weight_position])
     assert origin is not None
-    own, views = {each.node for each in group}, [origin]
+    own = {each.node for each in group}
+    views = [origin]
     for view in views:
         if view.is_graph_output():
             return "its weight is also an output"

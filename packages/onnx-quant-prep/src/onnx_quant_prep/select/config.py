@@ -15,12 +15,14 @@ VERSION = 1
 
 
 def passes_from_config(config: Mapping[str, Any] | PathLike) -> list[PreprocessorPass]:
-    label, document = "the config", config
+    label = "the config"
+    document = config
     if isinstance(config, str | os.PathLike):
         path = Path(config)
         if path.suffix.lower() not in (".toml", ".json"):
             raise InputError(f"the config {path} must be a .toml or a .json file.")
-        label, document = str(path), read_document(path, toml=path.suffix.lower() == ".toml")
+        label = str(path)
+        document = read_document(path, toml=path.suffix.lower() == ".toml")
     if not isinstance(document, Mapping):
         raise InputError(f"{label} must be a table with a list called 'passes'.")
     settings = _keys(document, ["version", "passes"], label)

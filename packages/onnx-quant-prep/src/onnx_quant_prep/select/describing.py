@@ -30,7 +30,8 @@ class NotQuantizable(Exception):
 
 class Describer:
     def __init__(self, model: Model, excluded: Collection[str]) -> None:
-        self._model, self._excluded = model, excluded
+        self._model = model
+        self._excluded = excluded
 
     def describe(self, node: ir.Node) -> QuantizableNode:
         match node.domain, node.op_type:
@@ -51,9 +52,11 @@ class Describer:
         found = _weighted(node, "matmul", 0 if on_left else 1)
         if found.weight.ndim != 2:
             raise NotQuantizable(f"its weight has {found.weight.ndim} axes, not 2")
-        flip_a, flip_b = bool(attribute(node, "transA", 0)), bool(attribute(node, "transB", 0))
+        flip_a = bool(attribute(node, "transA", 0))
+        flip_b = bool(attribute(node, "transB", 0))
         if flip_a if on_left else not flip_b:
-            found.weight, found.transposed = found.weight.T, True
+            found.weight = found.weight.T
+            found.transposed = True
         if on_left:
             rank = 2 if node.op_type == "Gemm" else self._ranks.get(found.input)
             if rank is None:
@@ -65,7 +68,8 @@ class Describer:
             found.input_permutation = [1, 0]
         if (alpha := attribute(node, "alpha", 1.0)) != 1:
             found.gain = np.full(found.out_channels, alpha, np.float32)
-        addend, beta = optional_operand(node, 2), attribute(node, "beta", 1.0)
+        addend = optional_operand(node, 2)
+        beta = attribute(node, "beta", 1.0)
         if addend is not None and beta:
             bias = None if on_left else _per_channel(addend, found, 2, 1)
             if bias is None:
@@ -78,16 +82,20 @@ class Describer:
 
     def _conv(self, node: ir.Node) -> QuantizableNode:
         found = _weighted(node, "conv", 1)
-        found.groups, found.bias = attribute(node, "group", 1), _bias(node)
+        found.groups = attribute(node, "group", 1)
+        found.bias = _bias(node)
         output = _absorb(found, found.weight.ndim, 1)
         before = operand(node, 0).producer()
         if before is not None and (ceiling := _ceiling(before)):
             found.input_rectifier = before
             found.input_ceiling = ceiling
-        readers, after = output.consumers(), _next(output)
+        readers = output.consumers()
+        after = _next(output)
         if after is not None and (ceiling := _ceiling(after)):
-            found.rectifier, found.ceiling = after, ceiling
-            readers, after = [after, *after.successors()], _next(after.outputs[0])
+            found.rectifier = after
+            found.ceiling = ceiling
+            readers = [after, *after.successors()]
+            after = _next(after.outputs[0])
         if after is not None and is_op(after, "Conv"):
             found.feeds = after.name
         if after is not None and is_op(after, "MaxPool") and len(after.outputs) == 1:
@@ -126,7 +134,8 @@ class Describer:
 
 
 def _weighted(node: ir.Node, kind: Kind, position: int) -> QuantizableNode:
-    origin, weight = source(node.inputs[position]), constant(node.inputs[position])
+    origin = source(node.inputs[position])
+    weight = constant(node.inputs[position])
     other = operand(node, 0 if position else 1)
     if origin is None or weight is None or (tensor := stored(origin)) is None:
         raise NotQuantizable("has no constant weight")
@@ -159,7 +168,9 @@ def _attention(node: ir.Node) -> QuantizableNode:
     if uneven or special or any(value is not None for value in node.inputs[5:]):
         raise NotQuantizable("uses an input or an attribute that QAttention does not have")
     found = _weighted(node, "attention", 1)
-    found.weight, found.transposed, found.bias = found.weight.T, True, _bias(node)
+    found.weight = found.weight.T
+    found.transposed = True
+    found.bias = _bias(node)
     return found
 
 
@@ -175,7 +186,8 @@ def _absorb(found: QuantizableNode, rank: int, axis: int) -> ir.Value:
     """Fold the per-channel constants that follow the node, as ONNX Runtime does in float."""
     output = found.node.outputs[0]
     while (node := _next(output)) is not None:
-        gain, bias = None, None
+        gain = None
+        bias = None
         others = [value for value in node.inputs if value is not output]
         if is_op(node, "Add") and others:
             bias = _per_channel(others[0], found, rank, axis)
@@ -192,7 +204,8 @@ def _absorb(found: QuantizableNode, rank: int, axis: int) -> ir.Value:
         if found.bias is not None:
             bias = bias + found.bias * (1 if gain is None else gain)
         output = node.outputs[0]
-        found.bias, found.output = bias, name_of(output)
+        found.bias = bias
+        found.output = name_of(output)
         found.absorbed.append(node)
     return output
 
@@ -219,6 +232,7 @@ def _ceiling(node: ir.Node) -> float | None:
         return math.inf
     if not is_op(node, "Clip"):
         return None
-    bottom, high = constant(optional_operand(node, 1)), optional_operand(node, 2)
+    bottom = constant(optional_operand(node, 1))
+    high = optional_operand(node, 2)
     top = np.array(math.inf) if high is None else constant(high)
     return None if bottom is None or top is None or bottom != 0 else float(top.item())

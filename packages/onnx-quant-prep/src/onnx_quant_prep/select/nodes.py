@@ -11,7 +11,8 @@ from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.walk import name_of
 
 Kind = Literal["matmul", "conv", "table", "attention", "lstm"]
-_GRAPH_BYTES, _TABLE_GRAPH_BYTES = 560, 360
+_GRAPH_BYTES = 560
+_TABLE_GRAPH_BYTES = 360
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,6 @@ from onnx_quant_prep.select.selection import Selection, Unrestricted
 class QuantizationPreprocessor:
     """A list of passes that together say which nodes to quantize and which to leave alone.
 
-    Args:
-        passes: The passes to start with.
-
     Examples:
         >>> import onnx.parser
         >>> from onnx_quant_prep import ExcludeOpTypes, QuantizationPreprocessor
@@ -42,12 +39,6 @@ class QuantizationPreprocessor:
     def from_config(cls, config: Mapping[str, Any] | PathLike) -> Self:
         """Build the passes listed under `passes` in a mapping, or in a TOML or JSON file.
 
-        Args:
-            config: The mapping, or the file's path.
-
-        Returns:
-            A preprocessor with those passes.
-
         Raises:
             InputError: The file cannot be read, or it names an unknown pass or key.
         """
@@ -59,11 +50,7 @@ class QuantizationPreprocessor:
     def register_pass(self, target: PreprocessorPass) -> None:
         """Add a pass. One that is already there, or an equal built-in one, is ignored.
 
-        Args:
-            target: An instance of a pass, or any function with the same arguments and result.
-
-        Raises:
-            InputError: `target` is a class, or cannot be called.
+        It is an instance of a pass, or any function with the same arguments and result.
         """
         if isinstance(target, type) or not callable(target):
             raise InputError(f"a pass is an instance, such as ExcludeGeLUNodes(), not {target!r}.")
@@ -89,7 +76,8 @@ class QuantizationPreprocessor:
             UnknownNodeError: A pattern or a name matches no node.
         """
         model = load(model_or_path).model
-        selection, aliases = select(self, model), gemm_aliases(model)
+        selection = select(self, model)
+        aliases = gemm_aliases(model)
 
         def with_aliases(names: set[str]) -> set[str]:
             return names | {alias for alias, name in aliases.items() if name in names}

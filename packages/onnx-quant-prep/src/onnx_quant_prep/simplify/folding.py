@@ -66,7 +66,8 @@ def _fold(model: Model, pure: list[ir.Node], family: _Family) -> None:
     computed = sorted((value for value in family.values if source(value) is None), key=name_of)
     if not computed or any(value.is_graph_output() for value in computed):
         return
-    needed, nodes = set(computed), list[ir.Node]()
+    needed = set(computed)
+    nodes = list[ir.Node]()
     for node in reversed(pure):
         if not needed.isdisjoint(node.outputs):
             needed.update(reads(node))

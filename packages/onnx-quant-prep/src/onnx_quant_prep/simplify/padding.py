@@ -88,7 +88,8 @@ class _Packer:
     def __init__(self, editor: Editor, mask: ir.Value) -> None:
         self._editor = editor
         self._packed: dict[ir.Value, ir.Value] = {}
-        op, integers = editor.op, editor.integers
+        op = editor.op
+        integers = editor.integers
         editor.place_after(None)
         real = op("Cast", mask, to=_BOOL)
         real_so_far = op("CumSum", op("Cast", real, to=_INT64), integers(1))
@@ -120,7 +121,8 @@ class _Packer:
         for user, position in outside:
             if is_op(user, "Shape") and not user.outputs[0].is_graph_output():
                 editor.place_after(user)
-                start, end = attribute(user, "start", 0), attribute(user, "end", END)
+                start = attribute(user, "start", 0)
+                end = attribute(user, "end", END)
                 replace_value(user.outputs[0], editor.slice(shape, start, end))
             else:
                 user.replace_input_with(position, padded)

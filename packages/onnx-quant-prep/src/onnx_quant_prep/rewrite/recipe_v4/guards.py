@@ -33,7 +33,7 @@ _INT64 = ir.DataType.INT64.value
 def add_fallback(
     emit: Emitter, span: Span, plan: Plan, emit_without_grids: Callable[[ir.Graph], None]
 ) -> None:
-    """An If hands on the span's exits, with the fallback's rows in place of the misfits."""
+    """An If hands on the span's exits, with float rows in place of those that do not fit."""
     fast = list(map(emit.value, span.exits))
     with emit.inside(span.graph):
         misfits = []
@@ -43,7 +43,8 @@ def add_fallback(
             misfits.append(_misfits(emit, node, plan[node.name], low, high))
         any_misfit = emit.op("Cast", _count(emit, misfits), to=ir.DataType.BOOL.value)
 
-        fallback, in_order = span.copy, span.regroups_in_order
+        fallback = span.copy
+        in_order = span.regroups_in_order
         read_outer_values(emit, fallback)
         with emit.inside(fallback):
             emit_without_grids(fallback)
@@ -90,7 +91,8 @@ def _add_refusal(
         refused = []
         for name in names:
             marks = rows.get(name) if with_rows else None
-            value, count = _rows_first(emit, emit.value(name), marks), _count(emit, misfits)
+            value = _rows_first(emit, emit.value(name), marks)
+            count = _count(emit, misfits)
             if with_rows:
                 counts = [_stretched(emit, each, _length(emit, value)) for each in misfits]
                 count = reduce(partial(emit.op, "Add"), counts)
@@ -141,7 +143,8 @@ def _positions(emit: Emitter, length: ir.Value) -> ir.Value:
 
 def _stretched(emit: Emitter, misfits: ir.Value, length: ir.Value) -> ir.Value:
     """A row may have become several, as a clip becomes its frames, or several may have joined."""
-    one, column = emit.constant(1, np.int64), emit.constant([-1, 1], np.int64)
+    one = emit.constant(1, np.int64)
+    column = emit.constant([-1, 1], np.int64)
     at_least_one = emit.op("Max", length, one)
     scaled = emit.op("Mul", _positions(emit, length), _length(emit, misfits))
     starts = emit.op("Reshape", emit.op("Div", scaled, at_least_one), column)
@@ -153,7 +156,8 @@ def _stretched(emit: Emitter, misfits: ir.Value, length: ir.Value) -> ir.Value:
 
 def _regrouped(emit: Emitter, misfits: list[ir.Value], length: ir.Value) -> list[ir.Value]:
     """For so many rows. Unless one count divides the other, every row counts as a misfit."""
-    regrouped, one = [], emit.constant(1, np.int64)
+    regrouped = []
+    one = emit.constant(1, np.int64)
     for each in misfits:
         counts = [emit.op("Max", count, one) for count in (_length(emit, each), length)]
         rest = emit.op("Mul", emit.op("Mod", *counts), emit.op("Mod", *reversed(counts)))

@@ -45,7 +45,8 @@ def find_span(
 
     # For each value that comes after a static node, the float inputs that were seen before it.
     seen: dict[ir.Value, frozenset[str]] = {}
-    entrances, with_rows = [], set[ir.Value]()
+    entrances = []
+    with_rows = set[ir.Value]()
     for node in (each for each in graph if not reads_only_shape(each)):
         before = [seen[value] for value in reads(node) if value in seen]
         known = frozenset[str]().union(*before)

@@ -39,7 +39,8 @@ def _masking(scores: Operand, scored: set[Operand], depth: int) -> list[ir.Node]
     node = producer(scores, *_BEFORE_SOFTMAX)
     if node is None or not depth or node.outputs[0] not in scored:
         return []
-    found, masked = [], False
+    found = []
+    masked = False
     operands = node.inputs[:1] if node.op_type == "Reshape" else node.inputs
     for value in operands:
         if value in scored:

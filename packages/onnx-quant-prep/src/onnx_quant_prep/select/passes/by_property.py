@@ -22,15 +22,7 @@ class _ByProperty(MatchingPass):
     def _value(self, node: ir.Node) -> str: ...
 
     def fits(self, value: str, pattern: str) -> bool:
-        """Say whether a pattern selects a node.
-
-        Args:
-            value: The node's operator type, name or module path.
-            pattern: A pattern, with `*` and `?` as wildcards.
-
-        Returns:
-            Whether the pattern matches all of the value.
-        """
+        """Whether the pattern matches all of a node's operator type, name or module path."""
         # Brackets are common in node names, so only * and ? are special.
         return fnmatchcase(value, pattern.replace("[", "[[]"))
 
@@ -64,15 +56,7 @@ class _ByModule(_ByProperty):
         return module_path(node)
 
     def fits(self, value: str, pattern: str) -> bool:
-        """Say whether a pattern selects a module. Exporters and wrappers add or drop prefixes.
-
-        Args:
-            value: The node's module path.
-            pattern: A pattern, with `*` and `?` as wildcards.
-
-        Returns:
-            Whether the pattern matches whole components, anywhere in the path.
-        """
+        """Whole components may match anywhere in the path, since exporters add prefixes."""
         return super().fits(f".{value}.", f"*.{pattern}.*")
 
 

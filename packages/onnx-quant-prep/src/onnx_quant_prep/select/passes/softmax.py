@@ -28,7 +28,8 @@ def softmaxes(graph: ir.Graph) -> Iterator[tuple[Operand, list[ir.Node]]]:
             shift = producer(scores, "Sub")
             peak = shift and producer(shift.inputs[1], "ReduceMax")
             if shift is not None and peak is not None:
-                scores, nodes = shift.inputs[0], [peak, shift, *nodes]
+                scores = shift.inputs[0]
+                nodes = [peak, shift, *nodes]
             yield scores, [node, *nodes]
 
 
