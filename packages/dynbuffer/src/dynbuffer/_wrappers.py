@@ -6,6 +6,7 @@ child, which PyTorch's module registration hook sees. Importing the package inst
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -64,12 +65,12 @@ def _guard_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
         ddp.register_forward_hook(check_after_forward)
 
 
-def check_before_forward(ddp: DistributedDataParallel, inputs: object) -> None:
+def check_before_forward(ddp: Any, inputs: object) -> None:
     """Compare the ranks before DDP broadcasts. Pickles of a DDP wrapper name both hooks."""
     will_copy = _compat.ddp_will_copy_buffers(ddp)
-    vars(ddp)["_all_ranks_are_here"] = will_copy and not _compat.ddp_is_joining(ddp)
-    if ddp._all_ranks_are_here:
-        _compat.uncompiled(compare_plain_buffers)(ddp.module, ddp.process_group)
+    ddp._compared = None
+    if will_copy and not _compat.ddp_is_joining(ddp):
+        ddp._compared = _compat.uncompiled(compare_plain_buffers)(ddp.module, ddp.process_group)
     elif will_copy and _summaries(ddp.module):
         raise UnsupportedError(
             "Under DDP's join, the ranks cannot compare their dynamic buffers before DDP "
@@ -77,10 +78,10 @@ def check_before_forward(ddp: DistributedDataParallel, inputs: object) -> None:
         )
 
 
-def check_after_forward(ddp: DistributedDataParallel, *_: object) -> None:
-    """After a pass without gradients, a rank may go on alone. So this is the last comparison."""
-    if ddp._all_ranks_are_here and not _compat.ddp_will_copy_buffers(ddp):
-        _compat.uncompiled(compare_plain_buffers)(ddp.module, ddp.process_group)
+def check_after_forward(ddp: Any, *_: object) -> None:
+    """After a pass without gradients, a rank may go on alone. So compare what the pass resized."""
+    if ddp._compared is not None and not _compat.ddp_will_copy_buffers(ddp):
+        _compat.uncompiled(compare_plain_buffers)(ddp.module, ddp.process_group, ddp._compared)
 
 
 def guard_fsdp(units: nn.Module | list[nn.Module], groups: list[Group]) -> None:
@@ -98,12 +99,13 @@ def compare_under_fsdp(module: nn.Module, *_: object) -> None:
         _compat.uncompiled(compare_plain_buffers)(module, group)
 
 
-def compare_plain_buffers(model: nn.Module, group: Group) -> None:
+def compare_plain_buffers(model: nn.Module, group: Group, before: Any = None) -> dict[str, str]:
+    """Raise unless the ranks have the same `_summaries`, and return them."""
     channel = channel_of(group)
     if channel is None:
-        return
+        return {}
     with channel.meeting("the comparison of dynamic buffers"):
-        everyone = channel.exchange(_summaries(model))
+        everyone: list[dict[str, str]] = channel.exchange(_summaries(model, before))
     for key in sorted(set().union(*everyone)):
         found = [each.get(key, "None") for each in everyone]
         if len(set(found)) > 1:
@@ -113,13 +115,14 @@ def compare_plain_buffers(model: nn.Module, group: Group) -> None:
                 "rows, hold them in a MemoryBank. Otherwise give all ranks the same value, or "
                 "leave the buffer out of dynamic_buffers if one rank's should win."
             )
+    return everyone[0]
 
 
 def _is_plain(module: nn.Module, name: str) -> bool:
     return not (isinstance(module, MemoryBank) and is_entry(name))
 
 
-def _summaries(model: nn.Module) -> dict[str, str]:
+def _summaries(model: nn.Module, before: dict[str, str] | None = None) -> dict[str, str]:
     """The dtype, shape and checksum of each dynamic buffer that is not in a bank."""
     summaries = {}
     for key, (module, name) in dynamic_slots(model).items():
@@ -127,9 +130,11 @@ def _summaries(model: nn.Module) -> dict[str, str]:
             buffer = _compat.buffers(module).get(name)
             summaries[key] = "None"
             if buffer is not None and not is_lazy(buffer):
-                # Batch norm relies on DDP to replace each rank's running statistics.
-                values = "" if _compat.is_norm(module) else f" with checksum {checksum(buffer):x}"
-                summaries[key] = f"{buffer.dtype} {tuple(buffer.shape)}{values}"
+                summaries[key] = f"{buffer.dtype} {tuple(buffer.shape)}"
+                # A buffer with the form that it had `before` may be a count that is reduced later.
+                is_count = before and before.get(key, "").startswith(summaries[key])
+                if not (is_count or _compat.is_norm(module)):  # DDP replaces a norm's statistics.
+                    summaries[key] += f" with checksum {checksum(buffer):x}"
     return summaries
 
 

@@ -250,6 +250,32 @@ def test_ranks_that_collect_under_ddp_without_gradients_are_compared(on_ranks):
     on_ranks(2, collect_without_gradients)
 
 
+class Counter(Plain):
+    def forward(self, x):
+        if not self.training:
+            self.seen += x.sum()
+        return super().forward(x)
+
+
+def count_in_validation(rank, folder):
+    model = Counter()
+    model.seen = torch.zeros(())
+    ddp = DistributedDataParallel(model)
+    x = torch.arange(2.0)[:, None] + rank
+    for _ in range(2):
+        ddp.train()(x).backward()
+        model.seen.zero_()
+        with torch.no_grad():
+            for _ in range(1 + rank):
+                ddp.eval()(x)
+        dist.all_reduce(model.seen)
+        assert model.seen == 1 + 2 * 3
+
+
+def test_ranks_may_count_in_validation_and_reduce_afterwards(on_ranks):
+    on_ranks(2, count_in_validation)
+
+
 def resize_under_ddp(rank, folder):
     model = make_dynamic(nn.Embedding(2, 1), parameters=["weight"])
     model.load_state_dict({"weight": torch.zeros(3, 1)})
