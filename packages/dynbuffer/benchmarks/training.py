@@ -13,15 +13,15 @@ from torch import nn
 from dynbuffer import MemoryBank
 
 
-def time_queues(rank: int, store: str, rounds: int, baseline: str | None) -> None:
+def time_queues(rank: int, store: str, size: int, rounds: int, baseline: str | None) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", store, rank=rank, world_size=2)
-    bank = MemoryBank(16_384)
-    ring = torch.rand(16_384, 128)
+    bank = MemoryBank(size)
+    ring = torch.rand(size, 128)
     bank.rows = ring.clone()
     keys = torch.rand(128, 128) + rank
-    starts = itertools.cycle(range(0, 16_384, 256))
+    starts = itertools.cycle(range(0, size, 256))
 
     def by_hand() -> torch.Tensor:
         parts = [torch.empty_like(keys) for _ in range(2)]
@@ -37,23 +37,25 @@ def time_queues(rank: int, store: str, rounds: int, baseline: str | None) -> Non
     }
     if baseline:  # Release 0.1 kept each rank's own rows, and gathered what a step needed.
         release = steps.import_release(baseline)
-        own = release.MemoryBank(8192)
-        whole = release.MemoryBank(16_384, replicated=True)
-        own.append(ring[:8192] + rank)
+        own = release.MemoryBank(size // 2)
+        whole = release.MemoryBank(size, replicated=True)
+        own.append(ring[: size // 2] + rank)
         whole.append(ring)
         contenders["0.1, gather bank"] = lambda: (own.append(keys), release.gather(own))
         contenders["0.1, gather batch"] = lambda: (whole.append(release.gather(keys)), whole.rows)
-    report = steps.time_steps(contenders, 32, rounds)  # The bank moves its rows once in 32 steps.
+    count = size // 512  # The bank moves its rows once in this many steps.
+    report = steps.time_steps(contenders, count, rounds)
     if rank == 0:
         print(report)
     dist.barrier()
 
 
 def bench_ranks(rounds: int, baseline: str | None) -> None:
-    print("Two gloo ranks each add 128 rows to a queue of 16,384 and read it")
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = Path(folder, "store").as_uri(), rounds, baseline
-        torch.multiprocessing.spawn(time_queues, arguments, nprocs=2)
+    for size in 16_384, 65_536:
+        print(f"Two gloo ranks each add 128 rows to a queue of {size:,} and read it", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = Path(folder, "store").as_uri(), size, rounds, baseline
+            torch.multiprocessing.spawn(time_queues, arguments, nprocs=2)
 
 
 def replay_accuracy(policy: str, seed: int) -> float:

@@ -180,7 +180,8 @@ class State:
         if self.is_edited or self.agreed is None:
             return self.is_edited
         agreed = self.agreed.joined(self.agreed.size).window()
-        return not identical(agreed["rows"], checksums(self.columns)["rows"])
+        sums = checksums(self.columns)["rows"]
+        return not (sums.is_meta or torch.equal(agreed["rows"], sums))
 
 
 @torch.inference_mode(False)

@@ -1,5 +1,6 @@
 """Comparisons, checksums and dtype rules, and a tensor that counts edits through `.data`."""
 
+import random
 from functools import cache
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch.nn.parameter import is_lazy
 
 from dynbuffer import _compat
 
-_CHECKSUM_BLOCK = 2**16
+_CHECKSUM_BLOCK = 2**16  # This many words fit a CPU's cache.
+_SEGMENT = 2**7  # Float64 holds the exact sum of this many 32-bit words with 15-bit weights.
 
 
 class Watched(Tensor):
@@ -56,17 +58,27 @@ def checksum(tensor: Tensor) -> int:
 
 
 def row_checksums(rows: Tensor) -> Tensor:
-    words = as_bytes(rows).view(torch.uint8 if rows.element_size() % 4 else torch.int32)
+    """An exact weighted sum of each row's bits. It uses floats, whose matrix products are fast."""
+    word = {1: torch.uint8, 2: torch.int16}.get(rows.element_size(), torch.int32)
+    words = as_bytes(rows).view(word)
     width = len(words) // max(len(rows), 1)
-    weights = _checksum_weights(rows.device)[:width].tile(1 + (width - 1) // _CHECKSUM_BLOCK)
-    blocks = words.view(len(rows), width).split(1 + _CHECKSUM_BLOCK // max(width, 1))
-    return torch.cat([(block * weights[:width]).sum(1) for block in blocks])
+    segments = 1 + (width - 1) // _SEGMENT
+    weights = _weights(min(width, _SEGMENT), 15, rows.device).double()
+    block_size = _CHECKSUM_BLOCK if rows.is_cpu else 64 * _CHECKSUM_BLOCK
+    blocks = words.view(len(rows), width).split(1 + (block_size - 1) // max(width, 1))
+    padded = weights.new_zeros((len(blocks[0]), segments, len(weights)))
+    room = padded.flatten(1)[:, :width]
+    sums = []
+    for block in blocks:
+        room[: len(block)] = block
+        sums.append(padded @ weights)
+    return (torch.cat(sums)[: len(rows)].long() * _weights(segments, 62, rows.device)).sum(1)
 
 
 @cache
-def _checksum_weights(device: torch.device) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(2**62, (_CHECKSUM_BLOCK,), generator=generator, device="cpu").to(device)
+def _weights(count: int, bits: int, device: torch.device) -> Tensor:
+    numbers = random.Random(0).sample(range(1, 2**bits, 2), count)
+    return torch.tensor(numbers, dtype=torch.int64, device=device)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
