@@ -9,12 +9,12 @@ from dynbuffer import _compat
 pytestmark = pytest.mark.quick
 
 
-def test_a_graph_holds_a_parameter_until_it_leaves():
+def test_a_graph_holds_a_parameter_until_its_dtype_changes():
     parameter = nn.Parameter(torch.ones(2))
     assert not _compat.is_in_a_graph(parameter)
     loss = parameter.sum()
     assert _compat.is_in_a_graph(parameter)
-    _compat.leave_graphs(parameter)
+    parameter.data = parameter.data.double()  # A load that resizes a parameter relies on this.
     assert loss.grad_fn is not None
     assert not _compat.is_in_a_graph(parameter)
 

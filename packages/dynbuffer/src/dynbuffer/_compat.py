@@ -117,12 +117,6 @@ def is_in_a_graph(parameter: Tensor) -> bool:
     return "dynbuffer" in get_gradient_edge(parameter).node.metadata  # type: ignore[operator]
 
 
-def leave_graphs(parameter: Tensor) -> None:
-    """Empty the parameter and give it a new gradient node, which only a change of dtype does."""
-    other = torch.float32 if parameter.dtype == torch.float64 else torch.float64
-    parameter.data = parameter.new_empty(0, dtype=other)
-
-
 def state_prefix(path: str) -> str:
     """The state dict prefix of the module at this path, which leaves out two kinds of wrapper."""
     hidden = "", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
@@ -147,14 +141,6 @@ def ddp_will_copy_buffers(ddp: DistributedDataParallel) -> bool:
     """Whether the coming forward pass gives every rank the buffers of rank 0."""
     option = "forward_sync_buffers" if "forward_sync_buffers" in vars(ddp) else "broadcast_buffers"
     return bool(getattr(ddp, option) and ddp.require_forward_param_sync)
-
-
-def is_matmul_exact() -> bool:
-    """Whether float32 matrix products use all of float32's digits."""
-    try:
-        return torch.get_float32_matmul_precision() == "highest"
-    except RuntimeError:  # The precision was set for one backend.
-        return False
 
 
 def is_tracing() -> bool:

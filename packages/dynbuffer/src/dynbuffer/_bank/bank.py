@@ -113,14 +113,14 @@ class MemoryBank(BankModule):
     def columns(self) -> dict[str, Tensor]:
         """The named columns, as a new dict."""
         columns = self._columns()
-        return {name: columns[COLUMN + name] for name in _user_names(columns)}
+        return {name: columns[COLUMN + name] for name in column_names(columns)}
 
     def __getitem__(self, name: str) -> Tensor:
         columns = self._columns()
         key = name if name == "rows" else f"{COLUMN}{name}"
         if key not in columns:
             raise UnknownColumnError(
-                f"The bank has no column {name!r}, only {_user_names(columns)}. The first append "
+                f"The bank has no column {name!r}, only {column_names(columns)}. The first append "
                 "sets the columns, as does MemoryBank(columns=...). For rows, index bank.rows."
             )
         return columns[key]
@@ -228,7 +228,7 @@ class MemoryBank(BankModule):
             self._assign(name, value)
 
     def extra_repr(self) -> str:
-        names = _user_names(self._state.columns)
+        names = column_names(self._state.columns)
         bound = f", max_rows={self._max_rows}, policy={self._policy!r}" if self._max_rows else ""
         return f"{self._state.size} rows{f', columns={names}' if names else ''}{bound}"
 
@@ -242,7 +242,9 @@ class MemoryBank(BankModule):
 
     def _append(self, rows: Tensor, columns: Columns) -> None:
         check_writer(self)
-        batch = checks.as_batch(rows, columns)
+        batch = {"rows": rows} | {checks.column_key(name): t for name, t in columns.items()}
+        checks.count_rows(batch)
+        batch = {name: t.detach() if t.requires_grad else t for name, t in batch.items()}
         with self._lock:
             state = self._changeable(readable=False)
             if state.views is not None and state.has_edits():  # An edit needs a read first.
@@ -279,10 +281,6 @@ class MemoryBank(BankModule):
             if count and PRIORITY in columns:
                 columns[PRIORITY] = priorities(self._state.seed, 0, count).to(self._state.device)
         self._replace(State.of(columns, seen, self._state.seed))
-
-
-def _user_names(columns: Columns) -> list[str]:
-    return column_names([name for name in columns if name != PRIORITY])
 
 
 @contextmanager

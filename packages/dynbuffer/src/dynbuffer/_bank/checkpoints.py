@@ -1,4 +1,4 @@
-"""Read a bank's entries from a checkpoint, and gather or share out the rows of local banks."""
+"""Check a bank's entries in a checkpoint, and gather or share out the rows of local banks."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -7,19 +7,11 @@ from dynbuffer import _compat
 from dynbuffer._bank import sync
 from dynbuffer._bank.channel import Group, channel_of
 from dynbuffer._bank.checks import count_rows
-from dynbuffer._bank.saved import HEADER, PRIORITY, TABLE, Header, Part, column_names, is_data
+from dynbuffer._bank.saved import HEADER, Header, Part, column_names
 from dynbuffer._bank.store import Columns, State, length, sliced
 from dynbuffer._errors import InvalidValueError
 from dynbuffer._load.declare import saved_slots
-from dynbuffer._load.replace import Load
 from dynbuffer._load.tensors import compact
-
-
-def take_entries(load: Load) -> tuple[Columns, dict[str, Any]]:
-    """The bank's columns in the checkpoint, rows first, and its other entries."""
-    notes = {name: note for name in (HEADER, TABLE) if (note := load.take(name)) is not None}
-    names = sorted(filter(is_data, load.names()), key=lambda name: name != "rows")
-    return {name: load.take_tensor(name) for name in names}, notes
 
 
 def broadcast_names(bank: Any) -> list[str]:
@@ -34,14 +26,13 @@ def broadcast_names(bank: Any) -> list[str]:
 
 
 def check_whole(columns: Columns, header: Header, expected: Collection[str]) -> None:
-    found = column_names(columns)
-    lacking = column_names([name for name in expected if name not in (*columns, PRIORITY)])
-    if count_rows(columns) and (lacking or header.columns > len(found)):
+    lacking = column_names([name for name in expected if name not in columns])
+    if count_rows(columns) and (lacking or header.columns > len(columns) - 1):
         raise InvalidValueError(
             f"the checkpoint has rows, but not the columns {lacking or 'that were saved with them'}"
-            f". It has {found}. Some loaders pass on only the keys that a model has: name the "
-            "columns in advance, as in MemoryBank(columns=['labels']). To add columns, load into a "
-            "bank without them, and append its rows."
+            f". It has {column_names(columns)}. Some loaders pass on only the keys that a model "
+            "has: name the columns in advance, as in MemoryBank(columns=['labels']). To add "
+            "columns, load into a bank without them, and append its rows."
         )
 
 
@@ -54,7 +45,7 @@ def gathered_entries(state: State, group: Group, call: str) -> Columns:
             parts = [Part(*part) for part in channel.exchange(parts[0])]
             columns = sync.all_rows(channel, columns, channel.exchange(sync.layout(columns)))
     seen = sum(part.seen for part in parts)
-    header = Header(seen, parts[0].seed, columns=len(column_names(columns)), parts=parts)
+    header = Header(seen, parts[0].seed, columns=len(columns) - 1, parts=parts)
     return {**columns, HEADER: header.write()}
 
 

@@ -15,13 +15,6 @@ from dynbuffer._load.tensors import holds_exactly
 _RESERVED = "rows", PRIORITY.removeprefix(COLUMN)
 
 
-def as_batch(rows: Tensor, columns: Columns) -> Columns:
-    """The arguments of an append, checked and detached, by the name of their buffer."""
-    batch = {"rows": rows} | {column_key(name): column for name, column in columns.items()}
-    count_rows(batch)
-    return {name: t.detach() if t.requires_grad else t for name, t in batch.items()}
-
-
 def count_rows(batch: Columns, max_rows: int | None = None) -> int:
     """The number of rows, once all columns are known to be dense tensors of that length."""
     count = 0

@@ -22,7 +22,7 @@ from dynbuffer._bank import checkpoints
 from dynbuffer._bank.callers import NEEDS_ROOM, Change, Marker, check_loader, check_same_rows
 from dynbuffer._bank.channel import Group
 from dynbuffer._bank.checks import count_rows
-from dynbuffer._bank.saved import HEADER, MARKER, TABLE, Header, column_names, is_data, is_entry
+from dynbuffer._bank.saved import HEADER, MARKER, TABLE, Header, is_data, is_entry
 from dynbuffer._bank.store import Columns, State, Store, checksums
 from dynbuffer._errors import InvalidValueError, UnsupportedError
 from dynbuffer._load.declare import DynamicBufferModule, load_buffers_and_parameters
@@ -71,16 +71,14 @@ class BankModule(DynamicBufferModule):
 
     def _current(self, readable: bool = True) -> State:
         """The state, brought up to date with edits and moves of the tensors that readers hold."""
-        with self._lock:
+        with self._lock, _compat.outside_transforms():
             if self._awaits_loader:
                 self._finish_loading()
             state = self._state
             if readable or state.views is not None:
-                with _compat.outside_transforms():
-                    state = state.readable(self._max_rows)
+                state = state.readable(self._max_rows)
             if not (state.agreed or state.is_edited or self._local) and _compat.position()[1] > 1:
-                with _compat.outside_transforms():
-                    state.agreed = Store.of(checksums(state.readable(None).columns))
+                state.agreed = Store.of(checksums(state.readable(None).columns))
             vars(self)["_state"] = state
         return state
 
@@ -148,7 +146,7 @@ class BankModule(DynamicBufferModule):
 
     def _entries(self) -> Columns:
         state = self._current()
-        header = Header(state.seen, state.seed, columns=len(column_names(state.columns)))
+        header = Header(state.seen, state.seed, columns=len(state.columns) - 1)
         return {**state.columns, HEADER: header.write()}
 
     def named_buffers(
@@ -237,8 +235,10 @@ class BankModule(DynamicBufferModule):
 
     def _load_dynamic(self, load: Load) -> None:
         load_buffers_and_parameters(load, [n for n in self._dynamic_names(()) if not is_entry(n)])
+        notes = {name: note for name in (HEADER, TABLE) if (note := load.take(name)) is not None}
+        names = sorted(filter(is_data, load.names()), key=lambda name: name != "rows")
         try:
-            columns, notes = checkpoints.take_entries(load)
+            columns = {name: load.take_tensor(name) for name in names}
             if not columns:  # PyTorch does not miss a buffer that is None.
                 load.missing_keys += [load.prefix + name for name in self._state.columns]
             with self._lock:

@@ -34,7 +34,7 @@ class Header(NamedTuple):
     seed: int
     rank: int = 0
     world: int = 1
-    columns: int = 0
+    columns: int = 0  # This counts the priorities too.
     parts: Sequence[Part] = ()
 
     def write(self) -> Tensor:
@@ -80,4 +80,4 @@ def is_data(name: str) -> bool:
 
 
 def column_names(names: Collection[str]) -> list[str]:
-    return [name.removeprefix(COLUMN) for name in names if name.startswith(COLUMN)]
+    return [key.removeprefix(COLUMN) for key in names if key.startswith(COLUMN) and key != PRIORITY]

@@ -6,6 +6,7 @@ differences. A query whose bound does not prove the result is searched again wit
 """
 
 import math
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -49,7 +50,10 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
 
 def ranking_dtype(tensor: Tensor) -> torch.dtype:
     """A dtype whose matrix products have its full precision, as TensorFloat-32 has not."""
-    return working_dtype(tensor) if _compat.is_matmul_exact() else _widest_dtype(tensor)
+    with suppress(RuntimeError):  # This raises if the precision was set for one backend.
+        if torch.get_float32_matmul_precision() == "highest":
+            return working_dtype(tensor)
+    return _widest_dtype(tensor)
 
 
 def rounding_share(dtype: torch.dtype, width: int) -> float:

@@ -219,19 +219,16 @@ def _note_dynamic_buffers(module: nn.Module, state: Any, prefix: str, metadata: 
                 "registered yet. Register that buffer as None."
             )
         is_empty = type(entry) in (Tensor, Watched) and entry.shape[:1] == (0,)
-        if (entry is None or (is_empty and not entry.is_sparse)) and _wants_placeholders():
-            entry = entry if is_empty else torch.empty(NONE_SHAPE, device="cpu")
-            state[prefix + name] = entry.as_subclass(Placeholder)
+        if entry is None or (is_empty and not entry.is_sparse):
+            # Tracers and loaders that go by name would take a placeholder for the buffer itself.
+            is_tracing = torch.compiler.is_compiling() or _compat.is_tracing()
+            if not (is_tracing or _compat.hf_load_arguments() or _compat.hf_save_arguments()):
+                entry = entry if is_empty else torch.empty(NONE_SHAPE, device="cpu")
+                state[prefix + name] = entry.as_subclass(Placeholder)
     for name, entry in substitutes(module).items():
         state[prefix + name] = entry
         if entry is None:
             del state[prefix + name]
-
-
-def _wants_placeholders() -> bool:
-    """Tracers and loaders that go by name would take a placeholder for the buffer itself."""
-    is_tracing = torch.compiler.is_compiling() or _compat.is_tracing()
-    return not (is_tracing or _compat.hf_load_arguments() or _compat.hf_save_arguments())
 
 
 def is_free(module: nn.Module, name: str) -> bool:

@@ -53,8 +53,9 @@ def _reallocate(module: nn.Module, old: Tensor, shape: torch.Size, dtype: torch.
         )
     new = old.new_empty(shape, dtype=dtype if dtype.is_floating_point or dtype.is_complex else None)
     old.grad = None
-    if in_a_graph:
-        _compat.leave_graphs(old)
+    if in_a_graph:  # The parameter needs a new gradient node, which only a change of dtype gives.
+        other = torch.float32 if old.dtype == torch.float64 else torch.float64
+        old.data = old.new_empty(0, dtype=other)
     old.data = new
 
 
