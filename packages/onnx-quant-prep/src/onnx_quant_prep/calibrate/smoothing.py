@@ -58,12 +58,10 @@ class Smoother:
         self._weight_power = np.sum([power for _, power in summaries], axis=0)
         seen = self._input
         if output_format.format == "qdq" and output_format.never_clips:
-            peak = np.maximum(seen.peak, seen.usual_peak)
             self._static_ends = seen.low * _QDQ_HEADROOM, seen.high * _QDQ_HEADROOM
         else:
-            peak = seen.static_peak
             self._static_ends = seen.low * seen.headroom, seen.static_high
-        self._input_peak = peak.astype(np.float64)
+        self._input_peak = seen.static_peak.astype(np.float64)
         self._loudest = np.argsort(-self._input_peak * self._weight_peak, kind="stable")
         self._divisors: dict[tuple[float | None, int | None], Array] = {}
         self._weight_noises: dict[tuple[Setting, bool], float] = {}
