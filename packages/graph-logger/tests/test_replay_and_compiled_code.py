@@ -16,7 +16,7 @@ import pytest
 import torch
 from support import Lambda, failure_of
 
-from graph_logger import RecordingError, mark_stateless, record
+from graph_logger import RecordingError, capture, guard, mark_stateless, record
 from graph_logger.recorder import extensions
 from graph_logger.recorder.side_effects import IS_REPLAYING
 
@@ -206,3 +206,63 @@ def test_a_function_that_names_no_module(counter, monkeypatch):
 def test_mark_stateless_takes_names():
     with pytest.raises(TypeError, match="as a string, but got module"):
         mark_stateless(ctypes)
+
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "ScriptModule"), reason="this PyTorch has no TorchScript"
+)
+
+
+@pytest.mark.quick
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_an_operator_in_cpp_inside_torchscript():
+    unit = torch.jit.CompilationUnit("def leaky(x):\n  return torch.ops._test.leaky_relu(x)\n")
+    assert "compiled code of _test" in failure_of(lambda: unit.leaky(torch.ones(2)))
+    mark_stateless("_test")
+    assert failure_of(lambda: unit.leaky(torch.ones(2))) == REPLAYED
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.seen = [0]
+        self.total = torch.zeros(())
+
+    def forward(self, x):
+        self.calls += 1
+        self.seen.append(self.calls)
+        self.total.add_(1)
+        return x.add_(1)
+
+
+@pytest.mark.quick
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_torchscript_changes_is_put_back():
+    model = torch.jit.script(Counting())
+    x = torch.zeros(())
+    capture(model, x)
+    assert (model.calls, model.seen, model.total, x) == (0, [0], 0, 0)
+    assert failure_of(lambda: model(x)) == REPLAYED
+    assert (model.calls, model.seen, model.total, x) == (1, [0, 1], 1, 1)
+
+
+@pytest.mark.quick
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_model_with_a_traced_part_is_watched(is_frozen):
+    part = torch.jit.trace(torch.nn.Linear(2, 2).eval(), torch.ones(2))
+    model = torch.nn.Sequential(
+        torch.nn.Linear(2, 2), torch.jit.freeze(part) if is_frozen else part
+    )
+    step = guard(model, strict=True)(lambda x: model(x.log()).sum().backward())
+    step(-torch.ones(2))
+    assert step.failure.warnings[0].message == REPLAYED
+
+
+def test_a_step_may_cluster_with_scikit_learn():
+    cluster = pytest.importorskip("sklearn.cluster", reason="scikit-learn is not installed")
+    assert failure_of(lambda: cluster.KMeans(2, n_init=1).fit(torch.eye(3).numpy())) == REPLAYED

@@ -1,5 +1,6 @@
 """A run with a replay in it ends exactly as the same run does unwatched."""
 
+import atexit
 import contextvars
 import gc
 import hashlib
@@ -9,11 +10,13 @@ import logging
 import multiprocessing
 import os
 import random
+import signal
 import socket
 import sqlite3
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import MutableMapping
@@ -37,6 +40,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from graph_logger import GraphLogger, RecordingError, capture, guard, huggingface
 from graph_logger.recorder import objects
+from graph_logger.recorder.side_effects import IS_REPLAYING
 
 HISTORY = []
 COUNT = 0
@@ -632,3 +636,142 @@ def test_state_in_the_loops_and_callbacks_of_lightning():
     callback = GraphLogger(strict=True)
     assert run(callback) == run()
     assert "backward pass of sqrt" in callback.failure.warnings[0].message
+
+
+@pytest.mark.quick
+def test_handlers_and_paths_are_added_once(monkeypatch, tmp_path):
+    logger = logging.getLogger("added_once")
+    registered = []
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(atexit, "register", lambda _: registered.append(1))
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "imported_late.py").write_text(
+        "import logging\nlogging.getLogger('added_once').addHandler(logging.NullHandler())"
+    )
+
+    def set_up():
+        logger.addHandler(logging.StreamHandler())
+        assert (atexit.register(print), len(registered)) == (None, 1)
+        sys.path.append("plugins")
+        if IS_REPLAYING.get():
+            importlib.import_module("imported_late")
+
+    assert failure_of(set_up) == "NaN begins at log"
+    assert list(map(type, logger.handlers)) == [logging.StreamHandler, logging.NullHandler]
+    assert sys.path.count("plugins") == 1
+
+
+@pytest.mark.quick
+def test_a_request_to_stop_outlasts_the_replay():
+    state = SimpleNamespace(stop=False)
+
+    def get_a_signal():
+        if IS_REPLAYING.get() and not state.stop:
+            signal.raise_signal(signal.SIGTERM)
+
+    def handler(*_):
+        state.stop = True
+
+    previous = signal.signal(signal.SIGTERM, handler)
+    try:
+        assert failure_of(get_a_signal) == "NaN begins at log"
+    finally:
+        assert signal.signal(signal.SIGTERM, previous) is handler
+    assert state.stop
+
+
+@pytest.mark.parametrize("limit", [0, 1 << 28])
+def test_an_image_is_edited_once_and_stays_readable(limit, monkeypatch):
+    images = pytest.importorskip("PIL.Image", reason="Pillow is not installed")
+    monkeypatch.setattr(objects, "_MAX_COPIED_BYTES", limit)
+
+    def brighten(image):
+        image.putpixel((0, 0), image.getpixel((0, 0)) + 1)
+        return torch.tensor(np.array(image))
+
+    images.new("L", (2, 2)).save("black.png")
+    image = images.open("black.png")
+    capture(Lambda(lambda _, image: brighten(image) + 1), image)
+    assert image.getpixel((0, 0)) == 0
+    assert failure_of(lambda: brighten(image)) == "NaN begins at log"
+    assert image.getpixel((0, 0)) == 1
+
+    pen = importlib.import_module("PIL.ImageDraw").Draw(image)
+    assert "state cannot be saved" in failure_of(lambda: pen.point((1, 1), 9))
+
+
+def test_only_the_parts_of_a_data_module_that_the_step_uses_are_searched(monkeypatch):
+    monkeypatch.setattr(objects, "_MAX_OBJECTS", 100_000)
+
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader([-torch.ones(4)])
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 1)
+
+        def training_step(self, x):
+            self.trainer.datamodule.served.append(1)
+            return self.layer(x.log()).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    data = Data()
+    data.corpus = [[number] for number in range(100_001)]
+    data.served = []
+    callback = GraphLogger(strict=True)
+    trainer(callback).fit(Model(), datamodule=data)
+    assert callback.failure.warnings[0].message == "NaN begins at log"
+    assert data.served == [1]
+
+
+@pytest.mark.quick
+def test_another_thread_trains_on_during_a_replay():
+    other = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(other.parameters(), 1.0)
+    nn.init.zeros_(other.bias)
+    go = threading.Event()
+
+    def train():
+        go.wait()
+        for _ in range(2):
+            optimizer.zero_grad()
+            other(torch.ones(1)).backward()
+            optimizer.step()
+
+    thread = threading.Thread(target=train, daemon=True)
+    thread.start()
+    assert failure_of(lambda: IS_REPLAYING.get() and (go.set(), thread.join()))
+    assert other.bias.item() == -2
+
+
+@pytest.mark.quick
+def test_guarded_steps_on_two_threads_leave_pytorch_as_it_was():
+    def methods():
+        return torch.amp.GradScaler.scale, torch.optim.Optimizer.zero_grad, open, sys.stdout
+
+    def train(number):
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        scaler = torch.amp.GradScaler("cpu")
+
+        @guard(model, f"run{number}", strict=True)
+        def step(x):
+            optimizer.zero_grad()
+            time.sleep(0.001)  # Lets the other thread in.
+            scaler.scale(model(x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            return x.log().sum()
+
+        for index in range(10):
+            step(torch.ones(4) - 2 * (index == 8))
+        return step.failure.occasion
+
+    before = methods()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(train, range(2))) == ["step 8"] * 2
+    assert methods() == before

@@ -147,3 +147,29 @@ def test_a_key_is_shown_only_if_it_stands_in_the_code():
         *("seen[#0]", "output.total", "output[#1]"),
     ]
     assert name not in graph.save("graph.json").read_text()
+
+
+@pytest.mark.quick
+def test_the_words_of_comments_and_numbers_do_not_make_a_key_known():
+    # Neither asthma nor 10, 0 and 1 are keys here. Each is written backwards below.
+    keys = [key[::-1] for key in ("amhtsa", "1.0.0.01", "+", "sdi_tupni", "slebal")]
+    keys[2] *= 3
+
+    class Sum(torch.nn.Module):
+        def forward(self, batch=None, **others):
+            return sum((batch or others).values())
+
+    def names(*args, **kwargs):
+        return [node.name for node in capture(Sum(), *args, **kwargs).nodes if node.kind == "input"]
+
+    batch = {key: torch.ones(1) for key in keys}
+    assert names(batch) == [f"batch[#{i}]" for i in range(3)] + [f"batch.{k}" for k in keys[3:]]
+    assert names(**batch) == [f"kwargs[#{i}]" for i in range(3)] + keys[3:]
+    assert [name[::-1] for name in names(spelled=torch.ones(1))] == ["delleps"]
+
+
+@pytest.mark.quick
+def test_a_key_is_shown_when_the_code_has_no_source():
+    code = compile("lambda model, batch: batch['wxyz'] + 1", "<stdin>", "eval")
+    model = type("Typed", (torch.nn.Module,), {"forward": eval(code)})()
+    assert capture(model, {"WXYZ".lower(): torch.ones(1)}).nodes[0].name == "batch.wxyz"

@@ -3,18 +3,16 @@
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
-import torch
 from torch import nn
 
 from graph_logger import trackers
 from graph_logger.integrations.monitor import Monitor, Results, Run
 from graph_logger.integrations.reporting import Reporter
-from graph_logger.recorder import compat
+from graph_logger.integrations.updates import UpdateListener, updates_reported
 from graph_logger.recorder.own_pass import StepCall
 from graph_logger.recorder.side_effects import IS_REPLAYING
 from graph_logger.recording import checked_model
@@ -80,10 +78,9 @@ class GuardedStep(Results, Generic[P, T]):
         self._function = function
         self._monitor = Monitor(reporter)
         self._calls = 0
-        self._scaler: Any = None
         self._has_updated = False
-        self._is_in_scaler = False
-        run.scaler = lambda: self._scaler
+        self._listener = UpdateListener(self._before_update)
+        run.scaler = lambda: self._listener.scaler
         self._monitor.start(run)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -100,7 +97,7 @@ class GuardedStep(Results, Generic[P, T]):
         self._calls += 1
         self._has_updated = False
         try:
-            with self._updates_seen():
+            with updates_reported(self._listener):
                 result: T = monitor.step(call, record=False)
         except BaseException as error:
             monitor.on_error(error)
@@ -109,55 +106,6 @@ class GuardedStep(Results, Generic[P, T]):
             monitor.before_update()
         monitor.after_update()
         return result
-
-    @contextmanager
-    def _updates_seen(self) -> Iterator[None]:
-        """Check the gradients when the function calls an optimizer or a gradient scaler.
-
-        A scaler has no hooks, and does not call the optimizer at all when it skips a step.
-        """
-        kind: Any = torch.amp.GradScaler
-        self._scale = kind.scale
-        self._step = kind.step
-        kind.scale, kind.step, before_step = self._hooks
-        try:
-            with compat.optimizer_hook(id(self), before_step):
-                yield
-        finally:
-            kind.scale = self._scale
-            kind.step = self._step
-
-    @functools.cached_property
-    def _hooks(self) -> list[Callable[..., Any]]:
-        """Made once, so that compiled code that calls an optimizer is not compiled again."""
-
-        def scale(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            self._scaler = scaler
-            return self._scale(scaler, *args, **kwargs)
-
-        def step(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            self._before_update()
-            self._is_in_scaler = True
-            try:
-                return self._step(scaler, *args, **kwargs)
-            finally:
-                self._is_in_scaler = False
-
-        def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-            if self._is_in_scaler or not self._monitor.is_watching:
-                return None
-            closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-            if closure is None:
-                return self._before_update()
-
-            def checked_closure() -> Any:  # The gradients come only now.
-                loss = closure()
-                compat.uncompiled(self._before_update)()
-                return loss
-
-            return args[:1], kwargs | {"closure": checked_closure}
-
-        return [compat.uncompiled(hook) for hook in (scale, step, before_step)]
 
     def _before_update(self) -> None:
         self._has_updated = True

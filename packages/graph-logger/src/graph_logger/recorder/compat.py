@@ -299,6 +299,20 @@ def packed_weight_shapes(packed: Any) -> list[tuple[int, ...]]:
     return []
 
 
+SCRIPT_CLASSES: list[Any] = [
+    getattr(torch._C, name)
+    for name in ("ScriptFunction", "ScriptMethod")
+    if hasattr(torch._C, name)
+]
+"""The classes through which Python calls TorchScript."""
+
+
+def script_attributes(module: Any) -> dict[str, Any]:
+    """What a scripted module's C++ object holds besides modules. Its lists come as copies."""
+    kind: Any = torch._C.ConcreteModuleType.from_jit_type(module._c._type())
+    return {name: module._c.getattr(name) for name in kind.get_attributes()}
+
+
 def is_scripted(kind: type) -> bool:
     """Whether this is the class of a TorchScript module. Newer versions have none."""
     return issubclass(kind, getattr(torch.jit, "ScriptModule", ()))
@@ -361,7 +375,10 @@ _stored_tables = itemgetter("_modules", "_parameters", "_buffers")
 
 def stored_members(module: nn.Module) -> tuple[Any, Any, Any]:
     """The same tables, read without running a property, which may fail in mid-pass."""
-    tables: tuple[Any, Any, Any] = _stored_tables(vars(module))
+    attributes = vars(module)
+    if "_actual_script_module" in attributes:  # A traced module keeps them in a scripted one.
+        attributes = vars(attributes["_actual_script_module"])
+    tables: tuple[Any, Any, Any] = _stored_tables(attributes)
     return tables
 
 

@@ -38,7 +38,8 @@ _FUNCTION_CLASSES = frozenset(
     {"builtin_function_or_method", "cython_function_or_method", "fused_cython_function"}
     | {"nb_func", "fortran"}
 )
-_BINDING_MODULES = frozenset({"nanobind", "pybind11_builtins"})
+# The modules of the base classes of nanobind, pybind11 and numba.
+_BINDING_MODULES = frozenset({"nanobind", "pybind11_builtins", "_dispatcher"})
 _SWIG_POINTER = "SwigPyObject"
 _C_FUNCTION: Any = ctypes.CFUNCTYPE(None).__base__
 _HEAP_TYPE = 1 << 9
@@ -75,9 +76,8 @@ def unknown_library(value: Any) -> str:
     return _unless_replayed(_libraries_of(value))
 
 
-def unknown_library_of_operator(operator: Any) -> str:
+def unknown_library_of_operator(name: str) -> str:
     """The same for one of `torch.ops`. A kernel in Python is checked as it runs, like any code."""
-    name = compat.operator_name(operator)
     library = _unless_replayed((name.partition("::")[0],))
     return "" if library and compat.has_python_kernel(name) else library
 

@@ -70,9 +70,8 @@ def _extended(name: str, key: object) -> str:
 def _named_items(
     mapping: Mapping[Any, Any], keys: Container[object]
 ) -> Iterator[tuple[object, object]]:
-    fields = getattr(
-        type(mapping), "__dataclass_fields__", ()
-    )  # As in the outputs of transformers.
+    # An output of transformers is a dict and a dataclass at once.
+    fields = getattr(type(mapping), "__dataclass_fields__", ())
     for position, (key, item) in enumerate(mapping.items()):
         if not isinstance(item, LEAVES):
             yield key if key in fields or key in keys else _Position(position), item
@@ -98,16 +97,22 @@ def _attributes(value: object) -> Iterator[tuple[object, object]]:
 
 
 def by_name(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    keys: Container[object],
 ) -> dict[str, Any]:
-    """A call's arguments, under the names of the function's parameters."""
+    """A call's arguments, under the names of the function's parameters or else of `keys`."""
     inner = inspect.unwrap(function)
     code = getattr(inner, "__code__", None)
     names: tuple[str, ...] = code.co_varnames[: code.co_argcount] if code else ()
     if inspect.ismethod(function) or inspect.ismethod(inner):
         names = names[1:]
     named = {names[i] if i < len(names) else f"args[{i}]": arg for i, arg in enumerate(args)}
-    return {**named, **kwargs}
+    for position, (key, value) in enumerate(kwargs.items()):
+        is_shown = key in names or key in keys
+        named[key if is_shown else f"kwargs[#{position}]"] = value
+    return named
 
 
 MODULE_MACHINERY = frozenset(vars(nn.Module()))

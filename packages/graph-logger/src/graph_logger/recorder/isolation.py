@@ -15,14 +15,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from graph_logger.recorder import compat
-from graph_logger.recorder.extensions import unknown_library_of_operator
 from graph_logger.recorder.ops import flat_tensors
 from graph_logger.recorder.process_settings import process_settings_kept
 from graph_logger.recorder.side_effects import (
+    IS_REPLAYING,
     Unrepeatable,
     output_withheld,
+    refuse_unknown_operator,
     substitute,
-    uses_compiled_code,
 )
 
 _BACKEND_CALLS = (
@@ -54,6 +54,8 @@ def isolated(last_update: int | None) -> Iterator[None]:
 
         def before_update(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             nonlocal updates
+            if not IS_REPLAYING.get():  # Another thread trains too.
+                return
             updates += 1
             if updates == last_update:
                 closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -84,7 +86,7 @@ def isolated(last_update: int | None) -> Iterator[None]:
             (torch.amp.GradScaler, "update", _nothing),
         ]
         for kind, name, replacement in replacements:
-            stack.enter_context(patch.object(kind, name, replacement))
+            substitute(stack, kind, name, replacement)
         for kind in compat.OPERATOR_CLASSES:
             substitute(stack, kind, "__call__", partial(_call_known_operator, kind.__call__))
         if is_distributed():
@@ -95,8 +97,7 @@ def isolated(last_update: int | None) -> Iterator[None]:
 
 
 def _call_known_operator(call: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if library := unknown_library_of_operator(operator):
-        raise Unrepeatable(uses_compiled_code(library))
+    refuse_unknown_operator(compat.operator_name(operator))
     return call(operator, *args, **kwargs)
 
 

@@ -80,7 +80,7 @@ class ModuleHooks:
     ) -> None:
         """Add an input for each tensor in a call's arguments."""
         keys = self._tracer.inventory.written_keys
-        for name, value in by_name(function, args, kwargs).items():
+        for name, value in by_name(function, args, kwargs, keys).items():
             if name not in _COUNTERS and holds_python_data(value):
                 self._tracer.data_in_python = True
                 self._tracer.data_sources.add_argument(name, value, keys)

@@ -6,8 +6,9 @@ import threading
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from operator import is_
 from types import (
     BuiltinMethodType,
@@ -95,6 +96,7 @@ class SavedObjects:
         self._copied_bytes = 0
         self._streams: list[Variable] = []
         self._data_sets: list[Any] = []
+        self._data_modules: list[dict[str, Any]] = []
 
     def save(self, values: Iterable[Any]) -> None:
         """Save the values and all that they refer to."""
@@ -112,7 +114,9 @@ class SavedObjects:
 
     def save_for(self, frame: FrameType) -> None:
         """Save what a function that is about to run can reach by name."""
-        for table, name in named_globals(frame):
+        names = frame.f_code.co_names
+        attributes = ((table, n) for table in self._data_modules for n in names if n in table)
+        for table, name in chain(named_globals(frame), attributes):
             if (id(table), name) not in self._seen_globals:
                 self._seen_globals.add((id(table), name))
                 variable = Variable(table[name], partial(table.__setitem__, name))
@@ -120,7 +124,7 @@ class SavedObjects:
         if id(frame.f_code) not in self._seen_code:
             self.save(callbacks_running_in(frame))
         for data_set in self._data_sets.copy():
-            if not vars(data_set).keys().isdisjoint(frame.f_code.co_names):
+            if not vars(data_set).keys().isdisjoint(names):
                 self._data_sets = [each for each in self._data_sets if each is not data_set]
                 self.save(self._save_attributes(data_set))
 
@@ -196,11 +200,17 @@ class SavedObjects:
             self._undo.append(partial(value.__setitem__, slice(None), value[:]))
         elif "numpy" in sys.modules and issubclass(kind, sys.modules["numpy"].ndarray):
             return self._save_array(value)
+        elif "PIL.Image" in sys.modules and issubclass(kind, sys.modules["PIL.Image"].Image):
+            return self._save_image(value)
         elif undo := _generator_restorer(value):
             self._undo.append(undo)
             return [getattr(value, "__dict__", None)]
         elif self._for_replay and issubclass(kind, Dataset):
             self._data_sets.append(value)  # It may be huge, so it is saved only if used.
+        elif self._for_replay and hasattr(kind, "from_datasets"):
+            # A LightningDataModule holds data too, so only the attributes in use are searched.
+            self._undo.append(partial(_refill_dict, vars(value), vars(value).copy()))
+            self._data_modules.append(vars(value))
         elif _holds_own_state(kind) and not runs_a_thread(value):
             return self._save_attributes(value)
         elif self._for_replay and _serves_training(kind):
@@ -278,6 +288,21 @@ class SavedObjects:
         is_saved = kind in _CONTAINERS or issubclass(kind, nn.Module | ClosedStream)
         return self._for_replay and not is_saved and bool(why_irreversible(value))
 
+    def _save_image(self, image: Any) -> list[Any]:
+        """Give a Pillow image other pixels for the pass. Its own come back with its attributes."""
+        with suppress(OSError, ValueError):
+            if not self._for_replay:  # Loading closes its file, so that could not be undone.
+                image.load()
+        self.save_table(vars(image))
+        pixels = vars(image).get("_im", vars(image).get("im"))
+        if type(pixels).__name__ == "ImagingCore":
+            self._copied_bytes += 4 * image.width * image.height
+            if self._copied_bytes > _MAX_COPIED_BYTES:
+                image.readonly = True  # Pillow then copies it before an edit.
+            else:
+                image.im = pixels.copy()
+        return list(vars(image).values())
+
     def _save_array(self, value: Any) -> list[Any]:
         if not value.flags.writeable:
             return []
@@ -294,12 +319,16 @@ class SavedObjects:
 def _holds_own_state(kind: type) -> bool:
     if issubclass(kind, type | ModuleType | FunctionType):
         return False
+    if str(kind.__module__).startswith("numba."):  # Its compiled code is refused at the call.
+        return False
     is_counter = issubclass(kind, _STATEFUL_CLASSES) or kind.__name__ in _STEP_COUNTERS
     return is_counter or kind.__module__ in _PLAIN_RECORDS or not belongs_to_run(kind.__module__)
 
 
 def _serves_training(kind: type) -> bool:
-    return not issubclass(kind, type) and str(kind.__module__).startswith(_TRAINING_MODULES)
+    if issubclass(kind, type) or kind.__name__ == "AsyncCheckpointIO":  # Its thread notes errors.
+        return False
+    return str(kind.__module__).startswith(_TRAINING_MODULES)
 
 
 def _can_be_unlocked(values: Any) -> bool:

@@ -17,6 +17,7 @@ from graph_logger.recorder.inventory import Inventory
 from graph_logger.recorder.isolation import EndOfReplay, isolated
 from graph_logger.recorder.messages import gist
 from graph_logger.recorder.module_hooks import loss_in
+from graph_logger.recorder.process_settings import signals_deferred
 from graph_logger.recorder.session import Recorder
 from graph_logger.recorder.side_effects import Unrepeatable
 from graph_logger.recorder.snapshot import Snapshot
@@ -130,6 +131,7 @@ def replay(
     saved = [args, kwargs, optimizers, *map(vars, call.owners)]
     saved += call.state.values if call.state is not None else []
     with (
+        signals_deferred(),
         _refusing(),
         torch.inference_mode(False),
         Snapshot(model, saved, step=call.function) as snapshot,

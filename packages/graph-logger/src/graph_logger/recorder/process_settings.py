@@ -5,6 +5,9 @@ A step often changes one at its start and takes it back at its end. A replay can
 
 import gc
 import os
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -12,6 +15,8 @@ from typing import Any
 
 import torch
 from torch.backends import cuda, cudnn
+
+_REQUESTS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")]
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 """The functions that read and write a setting."""
@@ -43,6 +48,7 @@ def _set_environment(saved: dict[str, str]) -> None:
 _SETTINGS: list[_Setting] = [
     (gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable()),
     (os.getcwd, os.chdir),
+    (lambda: sys.path.copy(), lambda saved: sys.path.__setitem__(slice(None), saved)),
     (os.environ.copy, _set_environment),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, _set_default_device),
@@ -79,6 +85,19 @@ def process_settings_kept() -> Iterator[None]:
             # The folder may be gone, and PyTorch's older TF32 flags raise once a newer one is set.
             with suppress(OSError, RuntimeError):
                 stack.callback(_restore, read, write, read())
+        yield
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Handle a request to stop or to save after the block, which would undo the handler's work."""
+    with ExitStack() as afterwards, ExitStack() as handlers:
+        is_main = threading.current_thread() is threading.main_thread()
+        for number in _REQUESTS if is_main else ():
+            handler: Any = signal.getsignal(number)
+            if callable(handler) and handler is not signal.default_int_handler:
+                handlers.callback(signal.signal, number, handler)
+                signal.signal(number, partial(afterwards.callback, handler))
         yield
 
 

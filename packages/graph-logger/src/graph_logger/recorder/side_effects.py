@@ -19,8 +19,8 @@ from unittest.mock import patch
 
 from torch.utils.data import DataLoader
 
-from graph_logger.recorder.extensions import unknown_library
-from graph_logger.recorder.variables import belongs_to_run
+from graph_logger.recorder.extensions import unknown_library, unknown_library_of_operator
+from graph_logger.recorder.variables import belongs_to_run, imports_around
 
 IS_REPLAYING = ContextVar("is_replaying", default=False)
 """True on the thread of a replay alone. Other threads, such as a prefetcher's, go on as usual."""
@@ -42,6 +42,8 @@ _OPAQUE_MODULES = frozenset(
     {"_blake2", "_bz2", "_hashlib", "_lzma", "_sha3", "mmap", "zlib"}
     | {"multiprocessing.sharedctypes"}
 )
+# Pillow's objects that write to an image's own pixels, and not to the replay's copy of them.
+_PIXEL_WRITERS = ("ImagingDraw", "PixelAccess")
 # The methods of a stand-in that change nothing, and so reach the real object.
 _HARMLESS_METHODS = frozenset({"empty", "fileno", "flush", "isatty", "qsize", "tell"})
 
@@ -67,6 +69,12 @@ _SKIPPED = {
     ],
     "lightning.fabric.loggers.csv_logs": ["_ExperimentWriter.log_metrics"],
     "lightning_fabric.loggers.csv_logs": ["_ExperimentWriter.log_metrics"],
+}
+
+# A replay passes over these too, unless a module calls them while it is imported.
+_REGISTRATIONS = {
+    "atexit": ["register", "unregister"],
+    "logging": ["basicConfig", "Logger.addHandler", "Logger.removeHandler"],
 }
 
 # By reason and module, the functions that end a replay.
@@ -118,14 +126,21 @@ def why_irreversible(value: Any) -> str:
         return "the step takes a lock that is already held"
     if kind.__module__ == "sqlite3":
         return _SENDS
-    if kind.__module__ in _OPAQUE_MODULES or issubclass(kind, _C_DATA):
+    is_opaque = kind.__module__ in _OPAQUE_MODULES or kind.__name__ in _PIXEL_WRITERS
+    if is_opaque or issubclass(kind, _C_DATA):
         return f"the step uses a {kind.__name__} object, whose state cannot be saved"
     if library := unknown_library(value):
-        return uses_compiled_code(library)
+        return _uses_compiled_code(library)
     return _USES_THREAD if runs_a_thread(value) else ""
 
 
-def uses_compiled_code(library: str) -> str:
+def refuse_unknown_operator(name: str) -> None:
+    """End a replay before it calls a C++ operator of an unknown library."""
+    if library := unknown_library_of_operator(name):
+        raise Unrepeatable(_uses_compiled_code(library))
+
+
+def _uses_compiled_code(library: str) -> str:
     """The reason that ends a replay at a compiled library, with the way around it."""
     return (
         f"the step uses compiled code of {library}, whose state could not be put back. "
@@ -212,6 +227,10 @@ class ClosedStream:
 def output_withheld() -> Iterator[None]:
     """Drop what this thread prints, logs or appends to a file, and refuse all other output."""
     real_open = builtins.open
+    imports = imports_around(sys._getframe())
+
+    def in_imports_only(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if imports_around(sys._getframe()) > imports else None
 
     def guarded_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if "a" in mode or file == os.devnull:
@@ -225,23 +244,26 @@ def output_withheld() -> Iterator[None]:
         if sys.stdout is not None:  # A program without a console has neither stream.
             stack.enter_context(redirect_stdout(ClosedStream(sys.stdout)))
             stack.enter_context(redirect_stderr(ClosedStream(sys.stderr)))
-        _substitute_all(stack, _SKIPPED, _skip)
+        for owner, name in _loaded(_SKIPPED):
+            substitute(stack, owner, name, _skip)
+        for owner, name in _loaded(_REGISTRATIONS):
+            substitute(stack, owner, name, partial(in_imports_only, getattr(owner, name)))
         for reason, functions in _REFUSED.items():
-            _substitute_all(stack, functions, partial(_refuse, reason))
+            for owner, name in _loaded(functions):
+                substitute(stack, owner, name, partial(_refuse, reason))
         substitute(stack, builtins, "open", guarded_open)
         substitute(stack, io, "open", guarded_open)
         yield
 
 
-def _substitute_all(
-    stack: ExitStack, functions: dict[str, list[str]], replacement: Callable[..., Any]
-) -> None:
+def _loaded(functions: dict[str, list[str]]) -> Iterator[tuple[object, str]]:
+    """The owner and the name of each function whose module has been imported."""
     for module, paths in functions.items():
         for path in paths if module in sys.modules else ():
             kind, _, name = path.rpartition(".")
             owner = getattr(sys.modules[module], kind, None) if kind else sys.modules[module]
             if hasattr(owner, name):
-                substitute(stack, owner, name, replacement)
+                yield owner, name
 
 
 def substitute(stack: ExitStack, owner: object, name: str, replacement: Callable[..., Any]) -> None:

@@ -1,6 +1,7 @@
 """Puts back what a pass changes, so that a pass of our own leaves no trace."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import copy_context
@@ -16,11 +17,17 @@ from graph_logger.recorder import compat
 from graph_logger.recorder.conditions import generators_kept
 from graph_logger.recorder.inventory import MODULE_MACHINERY, Inventory
 from graph_logger.recorder.objects import SavedObjects
-from graph_logger.recorder.side_effects import Unrepeatable
+from graph_logger.recorder.ops import flat_tensors
+from graph_logger.recorder.scripts import script_calls_reported
+from graph_logger.recorder.side_effects import Unrepeatable, refuse_unknown_operator
 from graph_logger.recorder.steps import Step
 from graph_logger.recorder.variables import run_reporting_calls
 
 _Slot = tuple[Any, str, Tensor]
+
+_ONE_PASS = threading.RLock()
+"""Two passes at once would each put back what the other has changed in the process."""
+_MAX_WAIT_SECONDS = 300
 
 
 class Snapshot:
@@ -56,10 +63,14 @@ class Snapshot:
         self._objects = SavedObjects(for_replay=step is not None)
         self._saved_modules = set(map(id, model.modules()))
         self._stand_ins: dict[int, Tensor] = {}
+        self._script_tensors: list[Tensor] = []
         self._empty_hook_tables: list[dict[int, Any]] = []
 
     def __enter__(self) -> Self:
+        if not _ONE_PASS.acquire(timeout=_MAX_WAIT_SECONDS):
+            raise Unrepeatable("another thread has been in such a pass for too long")
         with self._undo as undo:
+            undo.callback(_ONE_PASS.release)
             undo.enter_context(generators_kept())
             # The real pass must not find this one's casts of the weights in autocast's cache.
             undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -69,6 +80,7 @@ class Snapshot:
                 reshard = compat.fsdp2_restorer(unit)
                 undo.callback(lambda reshard=reshard: reshard(self._raised))  # type: ignore[misc]
             self._save_modules()
+            undo.enter_context(script_calls_reported(self._before_script))
             self._undo = undo.pop_all()
         return self
 
@@ -114,6 +126,14 @@ class Snapshot:
 
     def on_op(self, step: Step, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Do nothing, since the tensors that the pass makes need no saving."""
+
+    def _before_script(self, operators: set[str], arguments: Any) -> None:
+        """Any tensor that TorchScript is given or holds may be the one that it changes in place."""
+        for name in operators if self._step is not None else ():
+            refuse_unknown_operator(name)
+        if any(name.endswith("_") and not name.endswith("__") for name in operators):
+            with compat.unobserved():
+                self.before_write([*flat_tensors(arguments), *self._script_tensors])
 
     def _save_modules(self) -> None:
         self._undo.callback(self._objects.restore)
@@ -171,7 +191,7 @@ class Snapshot:
         self._save_hooks(compat.hook_tables(attributes))
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # Its first pass changes its class.
             self._undo.callback(setattr, module, "__class__", type(module))
-        if type(children) is dict:
+        if isinstance(children, dict):
             objects.save_table(children)
             objects.save_table(buffers)
             if not self._is_sharded:  # FSDP must find in each parameter's place what it put there.
@@ -181,9 +201,11 @@ class Snapshot:
                 for name, parameter in parameters.items()
                 if is_lazy(parameter) or (new_leaves and type(parameter) is nn.Parameter)
             ]
-        else:  # A scripted module's tables wrap its C++ object.
-            for name, buffer in buffers.items():
-                self._undo.callback(buffers.__setitem__, name, buffer)
+        elif compat.is_scripted(type(module)):  # Its tables wrap its C++ object.
+            for name, value in compat.script_attributes(module).items():
+                self._undo.callback(setattr, module, name, value)
+                self._script_tensors += flat_tensors(value)
+                objects.tensors += flat_tensors(value)
         if id(module) in self._original.flattened:
             self._keep_views(module, self._original.flattened[id(module)])
         held = [value for key, value in attributes.items() if key not in MODULE_MACHINERY]

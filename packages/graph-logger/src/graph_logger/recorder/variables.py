@@ -14,6 +14,7 @@ _RUN_PACKAGES = sys.stdlib_module_names | {
     *("accelerate", "comet_ml", "datasets", "lightning", "lightning_fabric", "mlflow"),
     *("pytorch_lightning", "tensorboard", "tensorboardX", "torch", "tqdm", "wandb"),
     *("graph_logger", "mpmath", "sympy", "triton"),  # The last three serve PyTorch's compiler.
+    "threadpoolctl",  # scikit-learn limits its threads with it, and takes the limits back.
 }
 
 
@@ -102,14 +103,14 @@ def run_reporting_calls(action: Callable[[], Any], report: Callable[[FrameType],
     A static search from the step would reach whole libraries, so this follows what really runs.
     """
     seen: dict[int, CodeType] = {}
-    imports = _imports_around(sys._getframe())
+    imports = imports_around(sys._getframe())
 
     def on_call(frame: FrameType, *_: object) -> None:
         if id(frame.f_code) in seen:
             return
         if belongs_to_run(frame.f_globals.get("__name__")):
             seen[id(frame.f_code)] = frame.f_code
-        elif _imports_around(frame) == imports:  # An import is not undone, so its work must last.
+        elif imports_around(frame) == imports:  # An import is not undone, so its work must last.
             seen[id(frame.f_code)] = frame.f_code
             report(frame)
 
@@ -122,5 +123,6 @@ def run_reporting_calls(action: Callable[[], Any], report: Callable[[FrameType],
         sys.settrace(previous)
 
 
-def _imports_around(frame: FrameType) -> int:
+def imports_around(frame: FrameType) -> int:
+    """How many modules are running their top-level code, in the frame and its callers."""
     return sum(outer.f_code.co_name == "<module>" for outer, _ in traceback.walk_stack(frame))
