@@ -21,7 +21,7 @@ def script_calls_reported(report: Callable[[set[str], Any], None]) -> Iterator[N
     def reporting(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:
-                report(set(_OPERATOR.findall(str(script.inlined_graph))), (args, kwargs))
+                report(_operators_in(script), (args, kwargs))
             return original(script, *args, **kwargs)
 
         return call
@@ -30,3 +30,10 @@ def script_calls_reported(report: Callable[[set[str], Any], None]) -> Iterator[N
         for kind in compat.SCRIPT_CLASSES:
             stack.enter_context(patch.object(kind, "__call__", reporting(kind.__call__)))
         yield
+
+
+def _operators_in(script: Any) -> set[str]:
+    try:
+        return set(_OPERATOR.findall(str(script.inlined_graph)))
+    except RuntimeError:  # A method of a C++ class, such as packed weights, has no graph.
+        return set()
