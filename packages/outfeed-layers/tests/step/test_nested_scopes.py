@@ -8,7 +8,6 @@ from keras import layers, ops
 from outfeed_layers import Outfeed, OutfeedError, OutfeedQueue, OutfeedWarning, probe, tap
 
 from ..support import (
-    BACKEND,
     JIT,
     RATE,
     WEIGHTS,
@@ -124,8 +123,6 @@ class Twice(Rematerialised):
 @pytest.mark.parametrize("look", ["step", "call", "probe"])
 @pytest.mark.parametrize("wrap", [keras.remat, JIT], ids=["remat", "jit"])
 def test_a_shared_layer_is_not_numbered_without_its_calls_in_an_earlier_trace(wrap, look):
-    if (BACKEND, wrap) == ("jax", JIT) and look != "step":
-        pytest.skip("outside a compiled step, `jax.jit` runs an earlier trace with no Python")
     model = classifier(Twice(wrap), optimizer=keras.optimizers.SGD(0.0))
     run = {"step": lambda: model.train_on_batch(X[:8], Y[:8]), "call": lambda: model(X[:8])}
 
@@ -139,8 +136,11 @@ def test_a_shared_layer_is_not_numbered_without_its_calls_in_an_earlier_trace(wr
 
     model(X[:8])
     run["step"]()
-    with pytest.warns(OutfeedWarning, match="out 'inner'"):
-        taken = records(None)
+    records("block")  # This makes a trace in which "inner" is not watched.
+    taken = []
+    for _ in range(2):
+        with pytest.warns(OutfeedWarning, match="out 'inner'"):
+            taken += records(None)
     for record in taken:
         assert not [name for name in record if "inner" in name]
         close(record["block"], replay()[0][0]["hidden"])

@@ -118,8 +118,11 @@ class Tensors(Protocol):
     def reseeded(self, scope: Any, trace: int) -> AbstractContextManager[None]:
         """Gives the step that is traced in it random numbers that its other traces do not draw."""
 
-    def retracing(self) -> AbstractContextManager[None]:
-        """A context in which a function that was traced earlier runs its Python again."""
+    def retracing(self, key: object) -> AbstractContextManager[None]:
+        """A context in which a function that was traced earlier runs its Python again.
+
+        A backend may reuse the traces that were made under an equal `key`.
+        """
 
     def aside(self) -> AbstractContextManager[None]:
         """A context that leaves the backend's own random state as it was."""

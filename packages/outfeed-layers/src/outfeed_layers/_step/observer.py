@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 
@@ -23,6 +24,8 @@ _ONLY_TENSORS = "Only tensors can be recorded, alone or in lists, tuples and dic
 _TRACED_EARLIER = (
     "A layer inside a `tf.function` or `jax.jit` that was traced before the tap is not seen."
 )
+# For each model and choice of layers, a key under which no trace has a call of those layers.
+_EAGER_KEYS: WeakKeyDictionary[Any, dict[frozenset[int], object]] = WeakKeyDictionary()
 
 
 class Observer(StepObserver):
@@ -164,8 +167,18 @@ class Observer(StepObserver):
             )
         return with_leaves(value, iter(leaves)) if gradient else value
 
-    def needs_retracing(self, recorder: Recorder) -> bool:
-        return not self.on_demand and (recorder.is_traced or recorder.phase not in self._phases_run)
+    def retracing_key(self, recorder: Recorder) -> object | None:
+        if self.on_demand:
+            return None
+        if recorder.is_traced:
+            return object()
+        if recorder.phase in self._phases_run:
+            return None
+        if recorder.is_stock_step and not any(map(_has_own_code, recorder.models)):
+            return None
+        # JAX compiles each operation of an eager step again under a new key, so keys are reused.
+        keys = _EAGER_KEYS.setdefault(self._model, {})
+        return keys.setdefault(frozenset(self.layers), object())
 
     def begin_step(self, recorder: Recorder) -> None:
         for name, leaf in named_leaves("", recorder.batch) if self.wanted.batch else ():
@@ -317,11 +330,14 @@ class Observer(StepObserver):
     def _skip_output(self, name: str, reason: Unrecordable, recorder: Recorder) -> None:
         """An output that cannot be recorded is an error if a filter chose its layer."""
         what = f"{name!r}, which {reason}"
+        is_in_function = tensors.tracing() and not recorder.is_traced
+        if is_in_function:
+            _EAGER_KEYS.pop(self._model, None)  # This trace would hide the call from the next tap.
         if self.wanted.batch and name.partition("/")[0] in _BATCH_NAMES:
             self.leave_out(what)
         elif self._filters is None:
             recorder.left_out.add((self.queue, name))
-            if tensors.tracing() and not recorder.is_traced:
+            if is_in_function:
                 self._in_functions.setdefault(recorder.phase, set()).add(name)
             self.leave_out(what)
         else:
@@ -419,3 +435,11 @@ def _check_names(keys: set[str], wanted: Wanted) -> None:
 def _has_activation(layer: Any) -> bool:
     activation = None if isinstance(layer, LOOPS) else getattr(layer, "activation", None)
     return callable(activation) and activation is not keras.activations.linear
+
+
+def _has_own_code(model: Any) -> bool:
+    """Whether the model may run the user's code. Keras's own layers compile no function."""
+    return any(
+        isinstance(layer, keras.layers.Lambda) or not type(layer).__module__.startswith("keras.")
+        for layer in keras_layers.all_layers(model)
+    )

@@ -69,9 +69,9 @@ class StepObserver:
     def hooked(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def needs_retracing(self, recorder: "Recorder") -> bool:
-        """Whether it has to see the layers' calls in functions that were traced earlier."""
-        return False
+    def retracing_key(self, recorder: "Recorder") -> object | None:
+        """A key for `retracing`, if it has to see the calls in functions traced earlier."""
+        return None
 
     def begin_step(self, recorder: "Recorder") -> None: ...
 
@@ -127,6 +127,7 @@ class Recorder:
         self, step: StepInfo, known: Collection[QueueState], listening: Collection[QueueState]
     ) -> None:
         self.phase = step.phase
+        self.models = step.models
         self.is_stock_step = step.whole_backward
         self.is_traced = tensors.tracing()
         self.known = known
@@ -172,8 +173,9 @@ class Recorder:
                 if trace is not None:
                     stack.enter_context(tensors.reseeded(self._scope, trace))
                 observers = (queue.observer for queue in self.listening if queue.observer)
-                if any(observer.needs_retracing(self) for observer in observers):
-                    stack.enter_context(tensors.retracing())
+                keys = tuple(observer.retracing_key(self) for observer in observers)
+                if any(keys):
+                    stack.enter_context(tensors.retracing(keys))
                 if data is not None and self.listening:
                     self._begin(data)
                 yield self

@@ -104,9 +104,8 @@ def reseeded(scope: Any, trace: int) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def retracing() -> AbstractContextManager[None]:
-    """In an eager step, bypassing every cache would compile each operation again."""
-    return jax_caches.all_bypassed() if tracing() else jax_caches.remat_bypassed()
+def retracing(key: object) -> AbstractContextManager[None]:
+    return jax_caches.kept_apart(key)
 
 
 def aside() -> AbstractContextManager[None]:

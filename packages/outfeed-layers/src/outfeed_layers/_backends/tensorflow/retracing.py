@@ -20,7 +20,7 @@ _CALLED: ContextVar[set[Any] | None] = ContextVar("outfeed_called_functions", de
 
 
 @contextmanager
-def retracing() -> Iterator[None]:
+def retracing(key: object) -> Iterator[None]:
     token = _CALLED.set(set())
     try:
         with _patch():

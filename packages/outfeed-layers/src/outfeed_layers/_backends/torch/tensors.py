@@ -104,7 +104,7 @@ def reseeded(scope: Any, trace: int) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def retracing() -> AbstractContextManager[None]:
+def retracing(key: object) -> AbstractContextManager[None]:
     """A compiled function notices by itself that a layer has been hooked."""
     return nullcontext()
 
