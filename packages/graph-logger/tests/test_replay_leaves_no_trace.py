@@ -38,7 +38,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from graph_logger import GraphLogger, RecordingError, capture, guard, huggingface
+from graph_logger import GraphLogger, RecordingError, capture, guard, huggingface, record
 from graph_logger.recorder import objects
 from graph_logger.recorder.side_effects import IS_REPLAYING
 
@@ -775,3 +775,15 @@ def test_guarded_steps_on_two_threads_leave_pytorch_as_it_was():
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(train, range(2))) == ["step 8"] * 2
     assert methods() == before
+
+
+@pytest.mark.quick
+def test_recordings_that_overlap_on_two_threads_leave_compilation_on():
+    is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    with ThreadPoolExecutor(1) as pool:
+        first, second = record(nn.Identity()), record(nn.Identity())
+        first.__enter__()
+        pool.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        pool.submit(second.__exit__, None, None, None).result()
+    assert is_compiled(torch.zeros(())) == 1

@@ -546,14 +546,19 @@ def warning_filter(action: Any, *, message: str = "", module: str = "") -> Itera
             filters.remove(added)
 
 
+_PAUSES: list[Any] = []
+"""The stance is global, so the latest pause is undone first, whichever thread ends its own."""
+
+
 @contextmanager
 def compilation_paused() -> Iterator[None]:
     """Run compiled code eagerly, so that its ops show and its compiled forms stay valid."""
-    with (
-        warning_filter("ignore", message=r"Using `torch\.compile\(module\)` when there are global"),
-        torch.compiler.set_stance("force_eager"),
-    ):
-        yield
+    with warning_filter("ignore", message=r"Using `torch\.compile\(module\)` when there are"):
+        _PAUSES.append(torch.compiler.set_stance("force_eager"))
+        try:
+            yield
+        finally:
+            _PAUSES.pop().__exit__(None, None, None)
 
 
 @contextmanager
