@@ -18,6 +18,8 @@ CONSTANTS = {
     "start": np.zeros(3, "float32"),
     "yes": np.True_,
     "ten": np.float32(10),
+    "back": np.int64(-1),
+    "huge": np.int64(2**31 - 1),
     "most": np.int64(1000),
     "column": np.array([2, 1]),
     "wide": np.array([2, 3]),
@@ -122,6 +124,12 @@ GUARDED = {
     "a constant in a branch": branch("a = Gather(x, three)"),
     "a branch in a loop": loop(branch("a = Gather(table, t)", result="row")),
     "a loop in a branch": branch(loop("row = Gather(table, t)", result="a")),
+    "a result named as in its branches": f"""many = Greater(n, two)
+        p = If(many) <
+            then_branch = first () => (int64[2] p) {{ p = Identity(i) }},
+            else_branch = second () => (int64[2] p) {{ p = Identity(column) }}
+        >
+        rows = Gather(table, p) {SUM}""",
     "a scan": """y = Scan<num_scan_inputs = 1,
         body = b (float[3] sum, int64 j) => (float[3] total) {
         row = Gather(x, j) total = Add(sum, row) }>(start, i)""",
@@ -162,19 +170,39 @@ def test_indices_that_are_always_valid_need_no_guard(body, tmp_path):
 STEPS = [
     *(f"{op}(@, {other})" for op in ("Add", "Sub", "Min", "Max") for other in ("one", "four", "n")),
     *("Mod(@, n)", "Mod(@, five)", "Clip(@, zero, four)", "Clip(@, one, n)", "Clip(@, , two)"),
+    *(f"{op}(@, {other})" for op in ("Mul", "Div", "Mod") for other in ("two", "back", "n")),
+    *("Neg(@)", "Sub(n, @)", "Clip(@, four, one)", "Clip(@, back)", "Mod<fmod = 1>(@, five)"),
+    *("Concat<axis = 0>(@, wide)", "Less(@, one); Where($, five, @)"),
+    *(f"Cast<to = {kind}>(@); Cast<to = 7>($)" for kind in (1, 6, 9)),
+    "Mul(@, huge); Cast<to = 6>($); Cast<to = 7>($)",
+]
+
+
+SOURCES = [
+    "Identity(i)",
+    "Shape(x)",
+    "Range(zero, n, one)",
+    "Range(n, back, back)",
+    "ArgMax<axis = 1, keepdims = 0>(x)",
+    "Unsqueeze(t, first)",
 ]
 
 
 @given(
-    st.sampled_from(
-        ["Identity(i)", "Range(zero, n, one)", "ArgMax<axis = 1, keepdims = 0>(x)", "Shape(x)"]
-    ),
+    st.sampled_from(SOURCES),
     st.lists(st.sampled_from(STEPS), max_size=3),
     st.sampled_from(["x", "table"]),
 )
 def test_no_proof_is_wrong(tmp_path_factory, source, steps, table):
-    lines = [f"p{n + 1} = {step.replace('@', f'p{n}')}" for n, step in enumerate(steps)]
-    body = f"p0 = {source} {' '.join(lines)} rows = Gather({table}, p{len(steps)}) {SUM}"
+    """In a step, `@` is the result of the step before, and `$` that of the node before."""
+    lines = [source]
+    for step in steps:
+        for node in step.replace("@", f"p{len(lines) - 1}").split(";"):
+            lines.append(node.replace("$", f"p{len(lines) - 1}"))
+    body = " ".join(f"p{n} = {line}" for n, line in enumerate(lines))
+    body += f" rows = Gather({table}, p{len(lines) - 1}) {SUM}"
+    if "(t," in source:
+        body = loop(body.replace("y = ReduceSum", "row = ReduceSum"))
     path = write(tmp_path_factory.mktemp("proof"), graph(body))
     compare(path, fx_trt.convert(path, dynamic_shapes=RANGES, verify=False), feeds())
 

@@ -138,6 +138,38 @@ def test_a_step_function_of_float64_positions_is_left_to_pytorch(step):
     torch.testing.assert_close(fx_trt.compile(*arguments, runtime="reference")(x), model(x))
 
 
+TABLE = torch.arange(64, dtype=torch.float64).reshape(16, 4).sin() * 1000
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x + TABLE[None, : x.shape[0]][0]).float(),
+        lambda x: ((-TABLE)[: x.shape[0]] - x.double()).float(),
+        lambda x: x.clone().add_(TABLE[: x.shape[0]]),
+        lambda x: ((x[:1] - -TABLE[0]) / (TABLE[1] * 1e-9)).float(),
+        lambda x: x + TABLE[0, 1],
+    ],
+)
+def test_data_plus_a_float64_table_is_right_where_they_cancel(function):
+    shapes = (({0: Dim("n", min=2, max=15)},),)
+    network = fx_trt.convert(Fn(function), (torch.randn(5, 4),), shapes)
+    x = -TABLE[:15].float()
+    torch.testing.assert_close(network.evaluate(x), function(x), rtol=1e-6, atol=0)
+    assert network.build()
+
+
+def test_whole_float64_positions_are_exact_but_their_divisor_may_not_be():
+    def model(divisor):
+        return Fn(lambda x: x + (torch.arange(1, x.shape[0] + 1).double() % divisor).float())
+
+    arguments = (torch.zeros(8),), (({0: Dim("n", min=2, max=800)},),)
+    x = torch.zeros(800)
+    assert torch.equal(fx_trt.convert(model(2.5), *arguments).evaluate(x), model(2.5)(x))
+    with pytest.raises(fx_trt.UnsupportedError, match="needs float64"):
+        fx_trt.convert(model(0.7), *arguments)
+
+
 def test_a_large_inexact_angle_is_refused_even_if_its_size_is_too_large_to_try():
     def rotary(x):
         angles = torch.arange(x.shape[0], dtype=torch.float64)[:, None] * 0.7371

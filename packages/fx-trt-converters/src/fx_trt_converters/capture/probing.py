@@ -16,6 +16,7 @@ from ..program.eager import call_model, on_the_examples, repeatable, run_graph, 
 from ..program.examples import variations
 from ..program.profile import Point, spell_sizes
 from ..program.program import Program
+from ..program.shared_state import SharedState
 from ..program.state import Snapshot, preserved
 
 _MAX_COMBINED = 3
@@ -46,16 +47,20 @@ def probe_state(program: Program) -> None:
 def _refuse_memory(
     program: Program, earlier: Sequence[torch.Tensor], later: Sequence[torch.Tensor]
 ) -> None:
-    """Call the model twice with `earlier`. Its state must then be at rest, and have no effect."""
-    assert program.model is not None
-    with preserved(program.model) as snapshot:
+    """Call the model twice with `earlier`. What it reads must then be at rest, and be harmless."""
+    model = program.model
+    assert model is not None
+    with preserved(model) as snapshot:
+        before = SharedState(model)
         call_model(program, earlier)
-        changed = snapshot.changes()
+        shared, attributes = SharedState(model), Snapshot(model)
+        changed = snapshot.changes() or shared.changed_since(before)
         if not changed:
             return
-        after_one_call = Snapshot(program.model)
         call_model(program, earlier)
-        advanced = Snapshot(program.model).advanced_since(after_one_call)
+        advanced = Snapshot(model).advanced_since(attributes)
+        advanced += SharedState(model).changed_since(shared)
+        advanced = [path for path in dict.fromkeys(advanced) if not shared.is_only_recorded(path)]
         actual = [torch.as_tensor(x).clone() for x in call_model(program, later)]
     if not _agree(program, actual, run_model(program, later)):
         raise StateError(

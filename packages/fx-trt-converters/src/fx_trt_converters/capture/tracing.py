@@ -28,6 +28,7 @@ from ..errors import DataDependentError, FxTrtError, InputError, StateError, Tra
 from ..program import caches
 from ..program.examples import Axes, Call, axes_of, call_of, for_tracing, in_order, signature_for
 from ..program.program import Program
+from ..program.shared_state import SharedState
 from ..program.signature import TensorInput
 from ..program.source import last_user_line
 from ..program.state import preserved
@@ -92,6 +93,7 @@ def _from_module(
     interceptor = user_calls.Interceptor(
         module, examples.args, examples.kwargs, keep_grids if twin else None
     )
+    shared = SharedState(model)
     changes: list[str] = []
     branches: dict[Any, str] = {}
 
@@ -122,7 +124,7 @@ def _from_module(
     interceptor.restore_calls(program.graph)
     program.model = model
     program.autocast = settings
-    if changes:
+    if changes or SharedState(model).changed_since(shared):
         probe_state(program)
     probe_small_sizes(program)
 

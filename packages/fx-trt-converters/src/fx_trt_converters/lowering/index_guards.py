@@ -18,14 +18,16 @@ from ..builder.arithmetic import maximum, minimum, product, reduce, where
 from ..builder.movement import broadcast_shape, expand, unsqueeze
 from ..builder.net import Net
 from ..builder.value import Size, Value
-from ..passes.indices import Lookup, known_limit, lookups_in
+from ..passes.indices import Lookup, lookups_in
 from ..program.caches import LENGTH_AXIS, UPDATE
 from ..program.source import aten_name
+from .index_bounds import is_always_valid
 from .ranges import SizeRanges
 
 HIDDEN_FAULT = (
     "A bool or 8-bit output depends on it, and an engine can show an index out of range only in "
-    "floats, int32 or int64. Return one of those types, or clamp the indices."
+    "floats, int32 or int64. Return one of those types, or clamp the indices once they are "
+    "integers."
 )
 _SPREAD_NAN = frozenset(
     """
@@ -73,8 +75,7 @@ class IndexGuard:
             index = safe.get(lookup.indices, values[lookup.indices])
             if index.const is not None and isinstance(lookup.size, int):
                 continue  # Constant indices into a fixed size were tried on the examples.
-            limit = known_limit(lookup.indices, lambda n: getattr(values.get(n), "const", None))
-            if 0 in index.dims or (limit is not None and sizes.bounds(lookup.size - limit)[0] >= 0):
+            if 0 in index.dims or is_always_valid(lookup, values, sizes):
                 continue
             safe[lookup.indices] = clamped(index, _size(lookup, values), lookup.from_the_end)
             is_outside = ~safe[lookup.indices].eq(index)

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from .. import converters, registry  # noqa: F401  (importing the converters fills their table)
 from ..builder.net import Net
-from ..builder.value import INNER_TYPES, carrier_of
+from ..builder.value import INNER_TYPES, Value, carrier_of
 from ..capture.user_calls import UserCall
 from ..compat.library import has_type, take_errors
 from ..compat.torch_internals import pytree
@@ -26,7 +26,7 @@ from ..program.source import name_of, place_of
 from . import calling, control, folding
 from .decomposition import decompose
 from .index_guards import IndexGuard
-from .narrowing import refuse_lossy_float64, with_exact_angle
+from .narrowing import refuse_lossy_float64, with_exact_angle, with_exact_sum
 from .ranges import SizeRanges
 
 _MAX_DEPTH = 12
@@ -83,9 +83,16 @@ class Interpreter:
             replaced |= self.guard.operands(node, self.values, self._sizes, self._depth == 0)
         if not self._is_definition and not _has_user_converter(node):
             replaced |= with_exact_angle(node, self.values)
+            replaced |= with_exact_sum(node, self.values, self._applied_to)
         values = ChainMap(replaced, self.values)
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         self.values[node] = self.guard.result(node, self._result(node, args, dict(kwargs), values))
+
+    def _applied_to(self, node: Node, first: Value) -> Any:
+        """The result of a node with another first operand."""
+        values = ChainMap({node.all_input_nodes[0]: first}, self.values)
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        return self._result(node, args, dict(kwargs), values)
 
     def _require_bounded(self, node: Node) -> None:
         if not all(map(self._sizes.profile.covers, _fakes([node, *node.all_input_nodes]))):

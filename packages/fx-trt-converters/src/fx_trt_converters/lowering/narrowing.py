@@ -8,7 +8,7 @@ result is within a few roundings of float64's for every input.
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -29,10 +29,11 @@ _EXACT = frozenset(
     """
     to _to_copy type_as alias clone contiguous detach view _unsafe_view reshape flatten unflatten
     squeeze unsqueeze permute transpose t expand repeat repeat_interleave slice select narrow split
-    split_with_sizes chunk unbind cat stack index index_select gather flip roll view_as_real
-    view_as_complex real imag complex conj _conj neg
+    split_with_sizes chunk unbind cat stack index index_select gather embedding flip roll
+    view_as_real view_as_complex real imag complex conj _conj neg
     """.split()  # noqa: SIM905
 )
+_VIEWS = ("alias", "detach", "expand", "narrow", "select", "slice", "unsqueeze", "view")
 _SCALING = frozenset(("mul", "div", "outer", "abs", "sqrt", "rsqrt", "reciprocal"))
 """One of these is right in float32. In a chain, an inner result might overflow float32."""
 _JUMPING = frozenset(
@@ -60,12 +61,14 @@ def refuse_lossy_float64(node: Node, values: Mapping[Node, Any], sizes: SizeRang
     if name in _READ_NO_VALUES:
         return
     if not data:
-        if _jumps(node) and any(map(_is_rounded, node.all_input_nodes)):
+        divisors = [x for x in node.args if isinstance(x, float) and _divides(node)]
+        is_rounded = any(torch.tensor(x, dtype=torch.float32).item() != x for x in divisors)
+        if _jumps(node) and (is_rounded or any(map(_is_rounded, node.all_input_nodes))):
             raise UnsupportedError(_NEEDS_FLOAT64)
         if name in _PERIODIC and _is_inexact(angle := node.all_input_nodes[-1], values):
             _refuse_large_angle(angle, values, sizes)
         return
-    is_lookup = name in ("index", "index_select", "gather")
+    is_lookup = name in ("index", "index_select", "gather", "embedding")
     types = _types(node, *(node.all_input_nodes[:1] if is_lookup else data))
     has_integers = any(not (t.is_floating_point or t.is_complex) for t in types)
     if name in _PERIODIC:
@@ -76,7 +79,7 @@ def refuse_lossy_float64(node: Node, values: Mapping[Node, Any], sizes: SizeRang
         is_safe = not any(map(_is_scaled, data)) and not node.kwargs.get("rounding_mode")
         is_safe &= all(_fits_float32(_constant(operand, values)) for operand in node.args)
     else:
-        is_safe = name in _EXACT
+        is_safe = name in _EXACT or _terms(node, values) is not None
     if has_integers or not is_safe:
         raise UnsupportedError(_NEEDS_FLOAT64)
 
@@ -108,7 +111,58 @@ def _refuse_large_angle(angle: Node, values: Mapping[Node, Any], sizes: SizeRang
 def _jumps(node: Node) -> bool:
     """Whether the result is a step function of the operands, as a floor or a comparison is."""
     gives_integers = any(not (t.is_floating_point or t.is_complex) for t in _types(node))
-    return gives_integers or aten_name(node) in _JUMPING or bool(node.kwargs.get("rounding_mode"))
+    return gives_integers or _divides(node)
+
+
+def _divides(node: Node) -> bool:
+    """Whether it rounds a number or a quotient to a whole one, or takes the rest."""
+    return aten_name(node) in _JUMPING or bool(node.kwargs.get("rounding_mode"))
+
+
+def with_exact_sum(
+    node: Node, values: Mapping[Node, Any], convert: Callable[[Node, Value], Value]
+) -> dict[Node, Value]:
+    """For data plus a float64 table, as in a positional encoding: operands that lose nothing.
+
+    The table's float32 part is added first, and the node then adds what that part lacks. So the
+    sum is right where the two cancel. `convert` applies a view to another tensor than its own.
+    """
+    terms = _terms(node, values)
+    if terms is None:
+        return {}
+    data, table = terms
+    if not _is_wide(node) and table.meta["val"].dim() == 0:
+        return {}  # PyTorch, too, rounds a single number to the data's type.
+    root, *views = _views_to(table, values)
+    exact = values[root].const
+    rest = values[root].net.value((exact - exact.float()).nan_to_num(0, 0, 0))
+    for view in views:
+        rest = convert(view, rest)
+    x, rounded = values[data], values[table].to(torch.float32)
+    return {data: x + rounded if aten_name(node) == "add" else x - rounded, table: rest}
+
+
+def _terms(node: Node, values: Mapping[Node, Any]) -> tuple[Node, Node] | None:
+    """If a node adds or subtracts data that float32 holds exactly, and part of a constant."""
+    operands = node.all_input_nodes
+    if aten_name(node) not in ("add", "sub") or node.kwargs or len(operands) != 2:
+        return None
+    for data, table in (operands, operands[::-1]):
+        types = _types(data)
+        if _types(table) != {torch.float64} or not types or types - {torch.float32, torch.float64}:
+            continue
+        constant = _constant(_views_to(table, values)[0], values)
+        is_exact = _constant(data, values) is None and not _is_rounded(data)
+        if is_exact and constant is not None and _fits_float32(constant):
+            return data, table
+    return None
+
+
+def _views_to(node: Node, values: Mapping[Node, Any]) -> list[Node]:
+    """The nearest constant or computed tensor, and the views that lead from it to `node`."""
+    if _constant(node, values) is not None or aten_name(node) not in _VIEWS:
+        return [node]
+    return [*_views_to(node.all_input_nodes[0], values), node]
 
 
 def with_exact_angle(node: Node, values: Mapping[Node, Any]) -> dict[Node, Value]:
@@ -159,7 +213,13 @@ def _is_rounded(node: Any) -> bool:
         return False
     if node.target is operator.getitem or aten_name(node) in _EXACT:
         return any(map(_is_rounded, node.all_input_nodes))
-    return node.op != "placeholder" and node.target is not torch.ops.aten.arange.default
+    if aten_name(node) == "arange":
+        return not all(isinstance(x, int) for x in _start_and_step(node))
+    return node.op != "placeholder"
+
+
+def _start_and_step(node: Node) -> tuple[Any, ...]:
+    return () if node.target is torch.ops.aten.arange.default else node.args[::2]
 
 
 def _is_scaled(node: Node) -> bool:

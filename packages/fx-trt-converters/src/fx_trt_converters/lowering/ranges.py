@@ -20,7 +20,10 @@ class SizeRanges:
         """The least and the greatest value of an int or a symbolic int."""
         if isinstance(size, int):
             return size, size
-        return bounds_of(expression_of(size).xreplace(self.originals), self.profile.ranges)
+        return self.bounds_of(expression_of(size))
+
+    def bounds_of(self, expression: Any) -> tuple[float, float]:
+        return bounds_of(expression.xreplace(self.originals), self.profile.ranges)
 
     def hold(self, conditions: Sequence[Any]) -> bool:
         return self.profile.holds([condition.xreplace(self.originals) for condition in conditions])

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx
 import sympy
 from onnx import TensorProto
 
 from ..compat.torch_internals import bounds_of
+from ..program.intervals import Arithmetic, Interval
 from .graphs import all_nodes, attribute, bodies, computed_from, inputs_of
 from .lookups import Lookup, lookup_in
 
@@ -23,13 +24,6 @@ _KEEP_VALUES = frozenset(
 _LARGEST_SIZE = 2**31 - 1
 _MOST_ELEMENTS = 2**16
 """Larger constants are weights, of which only the shape is read."""
-
-
-class Interval(NamedTuple):
-    """The least and the greatest value of a tensor, as expressions of the dynamic sizes."""
-
-    low: Any
-    high: Any
 
 
 _OF_TYPE: dict[int, Interval] = {
@@ -95,20 +89,22 @@ class _Prover:
     ) -> None:
         self.unproven: set[str] = set()
         self._ranges = ranges
+        self._rules = Arithmetic(self._bounds)
         self._static = _static_shapes(graph, definition)
         inputs = (value.name for value in inputs_of(graph))
         self._varying = computed_from(graph, inputs, count_sizes=True)
-        self._types: dict[str, Any] = {}
-        self._intervals: dict[str, Interval] = {}
-        self._listed_sizes: dict[str, list[Any]] = {}
+        self._types: ChainMap[str, Any] = ChainMap()
+        self._intervals: ChainMap[str, Interval] = ChainMap()
+        self._listed_sizes: ChainMap[str, list[Any]] = ChainMap()
         """The elements of each result of a `Shape` node."""
 
     def walk(self, graph: onnx.GraphProto, is_main: bool = False, counter: Any = None) -> None:
         """`counter` is the interval of the first input, if the graph is the body of a loop."""
+        # A body has its own scope. It may use a name that another body or a later node has too.
+        scopes: list[ChainMap[str, Any]] = [self._types, self._intervals, self._listed_sizes]
         made = [name for node in graph.node for name in node.output]
-        for name in (*made, *(value.name for value in graph.input)):
-            for known in (self._types, self._intervals, self._listed_sizes):
-                known.pop(name, None)  # An earlier body may have had the same name.
+        for scope in scopes:
+            scope.maps.insert(0, dict.fromkeys([*made, *(value.name for value in graph.input)]))
         for value in (*graph.input, *graph.output, *graph.value_info):
             self._types[value.name] = value.type.tensor_type
         for tensor in graph.initializer:
@@ -126,6 +122,8 @@ class _Prover:
                 self.walk(body, counter=steps)
             if (result := self._result(node)) is not None:
                 self._intervals[node.output[-1]] = result
+        for scope in scopes:
+            del scope.maps[0]
 
     def _is_valid(self, node: onnx.NodeProto, lookup: Lookup, is_main: bool) -> bool:
         indices = node.input[lookup.indices]
@@ -138,10 +136,7 @@ class _Prover:
         if is_main and indices not in self._varying and all(isinstance(n, int) for n in sizes):
             return True  # Every run has the same indices, so ONNX Runtime tries them all.
         index = self._interval(indices)
-        return all(
-            self._lies_in(index, Interval(-size if lookup.from_the_end else 0, size - 1))
-            for size in sizes
-        )
+        return all(self._rules.is_valid_index(index, size, lookup.from_the_end) for size in sizes)
 
     def _result(self, node: onnx.NodeProto) -> Interval | None:
         """The interval of a node's last output, if more is known than its type."""
@@ -171,61 +166,47 @@ class _Prover:
         # The rules below would not hold for floats, which may be NaN.
         of_type = self._of_type(node.output[-1])
         result = None if of_type is None else self._arithmetic(node, operands)
-        if result is None or of_type is None or not self._lies_in(result, of_type):
+        if result is None or of_type is None or not self._rules.lies_in(result, of_type):
             return None
         return result
 
     def _arithmetic(self, node: onnx.NodeProto, operands: Sequence[Interval]) -> Interval | None:
         """The result on integers that do not overflow."""
         kind = node.op_type
-        lows, highs = [x.low for x in operands], [x.high for x in operands]
+        rules = self._rules
         if kind == "Cast":
             return operands[0]
-        if kind == "Add":
-            return Interval(sum(lows), sum(highs))
-        if kind == "Sub":
-            return Interval(lows[0] - highs[1], highs[0] - lows[1])
+        if kind == "Neg":
+            return operands[0].negated()
+        if kind in ("Add", "Sub"):
+            return operands[0].plus(operands[1] if kind == "Add" else operands[1].negated())
+        if kind in ("Mul", "Div"):
+            return rules.product(*operands) if kind == "Mul" else rules.quotient(*operands)
         if kind in ("Min", "Max"):
-            return Interval(self._extreme(kind, lows), self._extreme(kind, highs))
+            return rules.minimum(operands) if kind == "Min" else rules.maximum(operands)
+        if kind in ("Concat", "Where"):
+            return rules.union(operands if kind == "Concat" else operands[1:])
         if kind == "Clip":
-            result = operands[0]
-            for name, extreme in zip(node.input[1:], ("Max", "Min"), strict=False):
-                if name:
-                    pairs = zip(result, self._interval(name), strict=True)
-                    result = Interval(*(self._extreme(extreme, pair) for pair in pairs))
-            return result
-        if kind == "Mod" and not attribute(node, "fmod") and self._at_most(1, lows[1]):
-            return Interval(0, highs[1] - 1)
-        if kind == "Range" and self._at_most(1, lows[2]):
-            return Interval(lows[0], highs[1] - 1)
-        return None
+            limits = [self._interval(name) if name else None for name in (*node.input, "", "")]
+            return rules.clamp(operands[0], limits[1], limits[2])
+        if kind == "Mod" and not attribute(node, "fmod"):
+            return rules.remainder(operands[1])
+        return rules.steps(*operands) if kind == "Range" else None
 
-    def _extreme(self, kind: str, bounds: Sequence[Any]) -> Any:
-        """The least ("Min") or the greatest ("Max") of some bounds."""
-        sign = 1 if kind == "Min" else -1
-        for bound in bounds:
-            if all(self._at_most(sign * bound, sign * other) for other in bounds):
-                return bound
-        return getattr(sympy, kind)(*bounds)
-
-    def _lies_in(self, inner: Interval, outer: Interval) -> bool:
-        return self._at_most(outer.low, inner.low) and self._at_most(inner.high, outer.high)
-
-    def _at_most(self, small: Any, large: Any) -> bool:
-        gap = sympy.sympify(large - small)
-        ranges = {s: self._ranges.get(s.name, (0, _LARGEST_SIZE)) for s in gap.free_symbols}
-        return bool(bounds_of(gap, ranges)[0] >= 0)
+    def _bounds(self, size: Any) -> tuple[float, float]:
+        ranges = {s: self._ranges.get(s.name, (0, _LARGEST_SIZE)) for s in size.free_symbols}
+        return bounds_of(size, ranges)
 
     def _interval(self, name: str) -> Interval:
         return self._intervals.get(name) or self._of_type(name) or _ANY
 
     def _of_type(self, name: str) -> Interval | None:
         """None unless the tensor is known to hold integers."""
-        return _OF_TYPE.get(self._types[name].elem_type) if name in self._types else None
+        return _OF_TYPE.get(self._types[name].elem_type) if self._types.get(name) else None
 
     def _dims(self, name: str) -> list[int | str]:
         """Each size as a number, as a name, or as ''. The list is empty if the rank is unknown."""
-        dims = self._types[name].shape.dim if name in self._types else []
+        dims = self._types[name].shape.dim if self._types.get(name) else []
         inferred = [dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in dims]
         static = self._static.get(name, [-1] * len(inferred))
         if len(inferred) != len(static):

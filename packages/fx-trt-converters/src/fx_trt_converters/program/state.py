@@ -7,7 +7,7 @@ import inspect
 import logging
 import numbers
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,8 +30,6 @@ class Snapshot:
         self._seen: set[int] = set()
         self._containers: list[tuple[str, Any, Any]] = []
         self._arrays: list[tuple[str, Any, Any]] = []
-        self._classes = {type(module) for module in model.modules()}
-        self._shared = _shared_numbers(self._classes)
         self._visit(model, "", _DEPTH)
 
     def _visit(self, item: Any, path: str, depth: int) -> None:
@@ -70,8 +68,6 @@ class Snapshot:
                 found += [f"{path}.{key}" for key in differing]
             elif len(now) != len(then) or not all(map(self._same, now, then)):
                 found.append(path)
-        shared = _shared_numbers(self._classes)
-        found += [path for path in shared if not _is_close(shared[path], self._shared.get(path))]
         return [path.lstrip(".") for path in found]
 
     def advanced_since(self, earlier: Snapshot) -> list[str]:
@@ -82,7 +78,7 @@ class Snapshot:
 
     def _readings(self) -> dict[str, Any]:
         copies = {id(now): then for _, now, then in self._arrays}
-        readings = dict(self._shared)
+        readings: dict[str, Any] = {}
         for path, _, then in self._containers:
             readings[path] = len(then)
             items = then.items() if isinstance(then, dict) else enumerate(then)
@@ -115,21 +111,6 @@ class Snapshot:
             if now.shape == then.shape and not self._same(now, then):
                 with torch.no_grad():
                     now[...] = then
-
-
-def _shared_numbers(classes: Iterable[type[torch.nn.Module]]) -> dict[str, Any]:
-    """The class attributes and the globals of each `forward` that are numbers.
-
-    Other code may use them too, so they are watched and never restored.
-    """
-    found: dict[str, Any] = {}
-    for kind in classes:
-        found |= {f"{kind.__name__}.{name}": value for name, value in vars(kind).items()}
-        forward = inspect.getattr_static(kind, "forward")
-        if inspect.isfunction(forward) and inspect.isfunction(forward := inspect.unwrap(forward)):
-            names = forward.__globals__.keys() & set(forward.__code__.co_names)
-            found |= {f"{kind.__module__}.{name}": forward.__globals__[name] for name in names}
-    return {path: value for path, value in found.items() if isinstance(value, numbers.Number)}
 
 
 def _is_small(array: Any) -> bool:
