@@ -216,13 +216,17 @@ def describe_machine() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    every = ", ".join([*TARGETS, *LANGUAGE_MODELS, *ENCODER_DECODERS])
+    every = ", ".join([*TARGETS, *LANGUAGE_MODELS, *ENCODER_DECODERS, "large"])
     parser.add_argument("models", nargs="*", help=f"any of {every} (default: the first six)")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--draw", type=int, default=0, help="deals the sentences anew")
     parser.add_argument("--peers", type=int, help="compare with only this many peers")
     options = parser.parse_args()
     print(describe_machine())
+    if "large" in options.models:
+        import large_model
+
+        large_model.main()
     if language := [name for name in options.models if name in LANGUAGE_MODELS]:
         import language_models
 
@@ -231,7 +235,8 @@ def main() -> None:
         import encoder_decoder
 
         encoder_decoder.main(pairs, options.steps)
-    names = [name for name in options.models or TARGETS if name not in language + pairs]
+    done = [*language, *pairs, "large"]
+    names = [name for name in options.models or TARGETS if name not in done]
     # A child's peak memory starts from its parent's, so this process stays small for the searches.
     for name in names:
         subprocess.run(

@@ -49,7 +49,7 @@ def _attention(tag, cached):
     """
 
 
-def decoder(merged=False):
+def decoder(merged=False, position_table=None):
     """One attention head. The merged form ignores its cache unless `use_cache_branch` is set."""
     cache = _attention("", cached=True)
     if merged:
@@ -88,7 +88,7 @@ def decoder(merged=False):
             logits = Add(raw, offset)
         }}""",
         table=normal(len(WORDS), WIDTH),
-        position_table=normal(256, WIDTH) / 4,
+        position_table=normal(256, WIDTH) / 4 if position_table is None else position_table,
         wq=weight(WIDTH, WIDTH) / 8,
         wk=weight(WIDTH, WIDTH, seed=1),
         wv=weight(WIDTH, WIDTH, seed=2),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from builders import decibels, normal, parse, run, weight
 from language import CACHE, WIDTH, decoder, ids_of, lines, save_tokenizer, whole_line
+from onnx import numpy_helper
 
 from onnx_quant_prep import InputError, TargetNotMetError, quantize
 from onnx_quant_prep.data.signature import input_specs
@@ -67,6 +68,43 @@ def test_a_language_model_keeps_its_tokens_on_new_lines(merged, tmp_path):
     assert result.agreement["logits"] == pytest.approx(np.mean(tokens[0] == tokens[1]), abs=0.05)
     assert (list(result.sqnr), result.held_out_rows) == (["logits"], 48)
     assert " a token, " in str(result)
+
+
+def loud_from(position, length):
+    """Later positions have large values that no product reads, and that take a row's whole grid."""
+    table = normal(length, WIDTH) / 4
+    table[position:, 0] = 300
+    model = decoder(position_table=table)
+    for tensor in model.graph.initializer:
+        if tensor.name in ("wq", "wk", "wv", "head_weight"):
+            values = numpy_helper.to_array(tensor) * np.float32(np.arange(WIDTH) > 0)[:, None]
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("limit", "joined", "count", "tested"),
+    [(1024, 1, 160, "1,024"), (600, 1, 160, "512"), (1500, 200, 32, "1,500")],
+    ids=["short lines", "an unstated limit", "long lines"],
+)
+def test_a_language_model_meets_its_target_in_a_long_context(
+    limit, joined, count, tested, tmp_path
+):
+    model = loud_from(limit * 3 // 4, limit)
+    texts = [" ".join(lines(joined, seed)) for seed in range(count)]
+    tokenizer = save_tokenizer(tmp_path, model_max_length=limit if joined > 1 else None)
+    result = quantize(model, texts, tokenizer=tokenizer, min_agreement=0.85)
+    text = " ".join(" ".join(lines(200, seed=999)).split()[:limit])
+    expected, actual = (whole_line(each, text)[-100:].argmax(-1) for each in (model, result.model))
+    assert np.mean(expected == actual) >= 0.85
+    assert f"at the end of texts of {tested} tokens" in " ".join(result.notes)
+
+
+def test_lines_that_share_a_long_prompt_are_no_repeats(tmp_path):
+    prompt = " ".join(lines(40))
+    texts = [f"{prompt} {line}" for line in lines(6, seed=1)]
+    with recorded(decoder(), texts, tokenizer=save_tokenizer(tmp_path)) as samples:
+        assert samples.held_out_count == 3
 
 
 def test_a_cache_that_is_given_in_the_samples_is_used_as_it_is():

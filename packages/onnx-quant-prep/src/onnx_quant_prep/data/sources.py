@@ -71,7 +71,8 @@ class Source:
 
     `batched` tells that each table is a ready batch, and not just some rows. `notes` is complete
     once the tables are read. For a model with state, text and images need not give the inputs
-    that are `made_later`, and `longest_line` limits the tokens of a line.
+    that are `made_later`, and `longest_line` limits the tokens of a line. `token_limit` is the
+    lower of that and the model's own limit, if the samples are text.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class Source:
         self._is_text = False
         self.batched = False
         self.padding: Padding | None = None
+        self.token_limit: int | None = None
         self.notes: list[str] = []
         is_path = isinstance(data, str | os.PathLike)
         self.tables = self._files(data) if is_path else self._objects(data)  # type: ignore[arg-type]
@@ -161,6 +163,7 @@ class Source:
         path = self._preprocessing.find("tokenizer", "samples of text")
         encoder = TextEncoder(path, self._encoded, self._longest_line)
         self.padding = encoder.padding
+        self.token_limit = encoder.limit
 
         def encoded() -> Iterator[Table]:
             for line in lines:

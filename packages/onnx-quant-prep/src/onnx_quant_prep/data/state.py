@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -22,8 +22,14 @@ _MASK = "attention_mask"
 _DERIVED = (_MASK, "position_ids", "token_type_ids", "cache_position", "use_cache_branch")
 # This many of each line's last tokens are fed one at a time.
 _DECODE_STEPS = 4
-# Lines are cut to this many tokens, because the logits of each token take 200 kB or more.
-_LONGEST_LINE = 256
+# This many tokens of a line are compared, because the logits of each take 200 kB or more.
+_COMPARED_TOKENS = 256
+# A few long texts stand for the rest. Their length is that of the longest line, within these ends.
+_LONG_TEXTS = 4
+_SHORTEST_LONG_TEXT = 1024
+_LONGEST_LINE = 4096
+# Nodes may be ranked on the last step of a long text, so it has at most this many tokens.
+_LAST_STEP = 32
 # A given state is the one that the step before left if they differ by less than this share.
 _SAME_STATE = 1e-2
 
@@ -79,7 +85,7 @@ def read_samples(
                 preprocessing,
                 labels=labels,
                 made_later=made,
-                longest_line=_LONGEST_LINE,
+                longest_line=_COMPARED_TOKENS if labels else _LONGEST_LINE,
             )
             tables = iter(source.tables)
             if (first := next(tables, None)) is None:
@@ -95,13 +101,18 @@ def read_samples(
 
 
 class DecoderSamples(Samples):
-    """Lines of tokens. Each becomes a prompt, and then decode steps that feed its last tokens."""
+    """Lines of tokens. Each becomes a prompt, and then decode steps that feed its last tokens.
+
+    `long_texts` has rows of joined lines, if those are longer than what is compared of any line.
+    """
 
     step = "token"
 
     def __init__(self, state: Mapping[str, str], specs: dict[str, TensorSpec]) -> None:
         super().__init__(state)
         self._specs = specs
+        self.long_texts: Array | None = None
+        self._uncut: dict[bytes, Array] = {}
 
     def read(self, source: Source, batch_size: int | None, *, labels: bool) -> None:
         specs = {
@@ -113,8 +124,60 @@ class DecoderSamples(Samples):
         pad_id = source.padding.values[_IDS] if source.padding else 0
         padding = Padding({_IDS: pad_id, _MASK: 0}, left=True) if _MASK in self._specs else None
         lines = map(_unpadded, reader.read(source.tables))
+        if source.token_limit is not None:
+            lines = map(self._cut, lines)
         self._deal_rows(lines, fixed or batch_size or 1, padding, specs, exact=bool(fixed))
         self._require_both_halves(fixed or 1)
+        # Labels and other inputs belong to one line, so joined lines have none.
+        if not labels and self.held_out.feeds.shapes(0).keys() <= {_IDS, _MASK}:
+            self.long_texts = self._joined(source.token_limit or _LONGEST_LINE)
+
+    def _cut(self, line: Piece) -> Piece:
+        """Both ends stay, since lines may share a long start, such as a system prompt."""
+        ids = line.rows[_IDS]
+        if ids.size <= _COMPARED_TOKENS:
+            return line
+        ends = np.hstack([ids[:, : _COMPARED_TOKENS // 2], ids[:, -_COMPARED_TOKENS // 2 :]])
+        self._uncut[ends.tobytes()] = ids[0]
+        return Piece(line.rows | {_IDS: ends, _MASK: np.ones_like(ends)}, line.shared)
+
+    def _joined(self, limit: int) -> Array | None:
+        """Each text ends with other held-out lines, and the first with the longest of them."""
+        held_out = _lines(self.held_out)
+        compared = max(map(len, held_out))
+        lines = [self._uncut.get(line.tobytes(), line) for line in held_out]
+        longest = max(range(len(lines)), key=lambda n: len(lines[n]))
+        stream = np.concatenate(lines)
+        ends = np.cumsum([len(line) for line in lines])
+        stops = np.roll(ends, -longest)[:: -(-len(lines) // _LONG_TEXTS)]
+        length = min(limit, max(_SHORTEST_LONG_TEXT, len(lines[longest])))
+        lead_in = np.concatenate(_lines(self.search))
+        texts = [np.concatenate([lead_in, np.roll(stream, -stop)])[-length:] for stop in stops]
+        return np.stack(texts) if len(texts[0]) > compared else None
+
+    def record_ends(self, texts: Array, run: Run, outputs: list[str]) -> Batches:
+        """The texts in steps, of which only those at the end of each text are compared."""
+        length = texts.shape[1]
+        compared = max(1, min(_COMPARED_TOKENS, length // 4))
+        size = 1 if self._takes_single_tokens else compared
+        stops = sorted({*range(length, 0, -size), length - min(_LAST_STEP, size)})
+        rows = self._specs[_IDS].fixed_rows or 1
+        steps = Batches()
+        self.extra_batches.append(steps)
+        for text in texts:
+            ids = np.tile(text, (rows, 1))
+            piece = Piece({_IDS: ids, _MASK: np.ones_like(ids)}, {})
+            state = {k: empty_cache(self._specs[k], rows) for k in self.state.values()}
+            for start, stop in pairwise([0, *stops]):
+                # A model is measured on its own cache, so the steps in between store none.
+                step = self._step(piece, start, stop, state if start == 0 or stop == length else {})
+                feed = step.feed | state
+                values = run(feed)
+                counts = stop > length - compared
+                steps.add(step, continues=start > 0, counts=counts)
+                steps.expected.append({name: values[name] for name in outputs if counts})
+                state = self.carried(feed, values)
+        return steps
 
     def record(self, run: Run, outputs: list[str], progress: Progress) -> None:
         with closing(self.search) as search, closing(self.held_out) as held_out:
@@ -143,11 +206,15 @@ class DecoderSamples(Samples):
     def held_out_count(self) -> int:
         return sum(self.held_out.rows[steps[0]] for steps in self.held_out.sequences())
 
+    @property
+    def _takes_single_tokens(self) -> bool:
+        shape = self._specs[_IDS].shape
+        return shape is not None and shape[-1] == 1
+
     def _spans(self, mask: Array) -> list[tuple[int, int]]:
         length = mask.shape[1]
-        shape = self._specs[_IDS].shape
-        one_by_one = shape is not None and shape[-1] == 1
-        prompt = 1 if one_by_one else length - min(_DECODE_STEPS, int(mask.sum(axis=1).min()) // 2)
+        decoded = min(_DECODE_STEPS, int(mask.sum(axis=1).min()) // 2)
+        prompt = 1 if self._takes_single_tokens else length - decoded
         return [(0, prompt), *((position, position + 1) for position in range(prompt, length))]
 
     def _step(self, lines: Piece, start: int, stop: int, state: Feed) -> Piece:
@@ -167,6 +234,11 @@ class DecoderSamples(Samples):
 
 def empty_cache(spec: TensorSpec, rows: int) -> Array:
     return _zeros(spec, [rows if axis == 0 else 0 for axis in range(len(spec.shape or ()))])
+
+
+def _lines(half: Batches) -> list[Array]:
+    rows = (row for feed in half.feeds for row in zip(feed[_IDS], feed[_MASK], strict=True))
+    return [ids[mask != 0] for ids, mask in rows]
 
 
 def _unpadded(line: Piece) -> Piece:

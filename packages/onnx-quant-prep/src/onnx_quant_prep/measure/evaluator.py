@@ -7,9 +7,10 @@ import numpy as np
 
 from onnx_quant_prep.data.batching import Piece
 from onnx_quant_prep.data.split import Batches, Feed, Run, Samples
-from onnx_quant_prep.data.state import CACHE_OUTPUTS
+from onnx_quant_prep.data.state import CACHE_OUTPUTS, DecoderSamples
 from onnx_quant_prep.errors import InputError, ModelRunError, listing
 from onnx_quant_prep.measure.fidelity import OutputSlice
+from onnx_quant_prep.measure.long_context import LongContext
 from onnx_quant_prep.measure.long_stream import LongStream, StreamScore
 from onnx_quant_prep.measure.outputs import Output, as_array, counted_outputs, describe_outputs
 from onnx_quant_prep.measure.scoring import Scorer
@@ -35,7 +36,7 @@ class Evaluator:
     timed: Piece
     threads: int
     progress: Progress
-    long_stream: LongStream | None = None
+    long_stream: LongStream | LongContext | None = None
 
     @classmethod
     def set_up(
@@ -73,10 +74,13 @@ class Evaluator:
         outputs = describe_outputs(model.graph, counted, samples.search, target.classes)
         scorer = Scorer(samples, outputs, list(map(Output, state)), target)
         timed = samples.search.piece(samples.search.typical())
-        long_stream = None
+        long_stream: LongStream | LongContext | None = None
         if samples.step == "step":
             progress.say("Running the float model on a long stream")
             long_stream = LongStream.record(samples, run, longest_stream)
+        elif isinstance(samples, DecoderSamples):
+            progress.say("Running the float model on long texts")
+            long_stream = LongContext.record(samples, run, counted)
         return cls(model, samples, scorer, target, timed, threads, progress, long_stream)
 
     @property
@@ -96,7 +100,7 @@ class Evaluator:
     def on_long_stream(self, model: Model) -> StreamScore | None:
         if self.long_stream is None:
             return None
-        self.progress.say(f"Confirming on a stream of {self.long_stream.steps:,} steps")
+        self.progress.say(f"Confirming on {self.long_stream}")
         try:
             return self.long_stream.score(self.scorer, Session(model))
         except ModelRunError:

@@ -82,6 +82,9 @@ class LongStream:
             raise _too_long(steps, "gets NaN in its state")
         return cls(samples, steps, legs)
 
+    def __str__(self) -> str:
+        return f"a stream of {self.steps:,} steps"
+
     def score(self, scorer: Scorer, session: Session) -> StreamScore:
         state = Feed()
         scores = []

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnx_quant_prep.errors import ModelRunError, TargetNotMetError
 from onnx_quant_prep.measure.evaluator import Evaluator
+from onnx_quant_prep.measure.long_context import LongContext
 from onnx_quant_prep.measure.long_stream import StreamScore
 from onnx_quant_prep.measure.targets import Score
 from onnx_quant_prep.model.model import Model
@@ -46,7 +47,7 @@ class Attempt:
 
     `error_share` is the share of the allowed error that it uses, on whichever rows it does worse.
     `batches_used_for_ranking` counts the held-out ones that the ranking had seen by then. A model
-    with state that passes on the held-out rows is also put through a `long_stream`.
+    with state that passes on the held-out rows is also put through a `long_stream`, or long texts.
     """
 
     choice: Choice
@@ -81,6 +82,7 @@ class Searcher:
         self.gain = gain
         self.goal = ranker.goal
         self._seen_batches: list[int] = []
+        self._ranked_on_long_context = False
         self.out_of_time = False
         self._ranker = ranker
         self._sensitivity = sensitivity
@@ -123,7 +125,7 @@ class Searcher:
                 budget = _between(budget, failing, math.inf)
                 continue
             attempt = self._attempt(choice)
-            if self._learn_from(attempt):
+            if self._learn_from(attempt) or self._learn_from_long_context(attempt):
                 knapsack = self.knapsack()
                 passing = 0.0
                 failing = math.inf
@@ -250,6 +252,17 @@ class Searcher:
             errors = attempt.held_out.batch_noise[worst].max(axis=1)
             batch = batch.take(np.argsort(-errors)[:_WORST_ROWS])
         self._sensitivity = self._ranker.with_probe(self._sensitivity, batch)
+        return True
+
+    def _learn_from_long_context(self, attempt: Attempt) -> bool:
+        """Find the nodes that hurt a long text, once a model has failed only there."""
+        context = self.evaluator.long_stream
+        failed_there = attempt.long_stream is not None and not attempt.confirmed
+        allowed = not self._ranked_on_long_context and self.goal.seconds_left > 0
+        if not (isinstance(context, LongContext) and failed_there and allowed):
+            return False
+        self._ranked_on_long_context = True
+        self._sensitivity = self._ranker.with_probe(self._sensitivity, context.last_step())
         return True
 
     def _quietest_alone(self) -> Choice:
