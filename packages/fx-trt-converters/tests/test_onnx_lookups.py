@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import Fn
 
 import fx_trt_converters as fx_trt
 
@@ -130,6 +131,11 @@ GUARDED = {
             else_branch = second () => (int64[2] p) {{ p = Identity(column) }}
         >
         rows = Gather(table, p) {SUM}""",
+    "one coordinate of two": """q = Range(zero, n, one) p = Sub(q, one)
+        end = Add(first, back) a = Unsqueeze(p, end) points = Concat<axis = 1>(a, a)
+        picked = GatherND(x, points) total = ReduceSum(picked) y = Add(total, start)""",
+    "a flattened table": """flat = Flatten<axis = 2>(x) p = Mul(n, two) q = Add(p, two)
+        a = Gather(flat, q) y = Add(a, start)""",
     "a scan": """y = Scan<num_scan_inputs = 1,
         body = b (float[3] sum, int64 j) => (float[3] total) {
         row = Gather(x, j) total = Add(sum, row) }>(start, i)""",
@@ -259,6 +265,36 @@ def test_a_bool_output_that_does_not_depend_on_the_lookup(tmp_path):
     network = convert(path)
     assert network.output_names == ("small", "y")
     assert compare(path, network, feeds())
+
+
+def test_a_constant_index_with_a_bool_output_rejects_an_axis_that_is_too_short(tmp_path):
+    body = "both = Concat<axis = 0>(x, x) a = Gather(both, three) y = Less(a, ten)"
+    path = write(tmp_path, graph(body, "bool[3] y"))
+    network = fx_trt.convert(path, dynamic_shapes={"n": (2, 8)})
+    assert network.build()
+    assert compare(path, network, (feed for feed in feeds() if len(feed["x"]) > 1)) == 0
+    network = fx_trt.convert(path, dynamic_shapes=RANGES, verify=False)
+    with pytest.raises(fx_trt.InputError, match="out of range at these sizes"):
+        network.evaluate(torch.ones(1, 3), torch.tensor([0, 1]))
+
+
+def assign_a_column(x):
+    y = x.clone()
+    y[:, 0] = 1.0
+    return y > 2
+
+
+@pytest.mark.filterwarnings("ignore")  # TorchScript's exporter is deprecated.
+@pytest.mark.parametrize(
+    "function", [assign_a_column, lambda x: x[torch.arange(x.shape[0]), x.argmax(1)] > 5]
+)
+def test_exported_indexing_by_two_axes_may_give_bools(function, tmp_path):
+    path, axes = str(tmp_path / "m.onnx"), {"x": {0: "n"}}
+    names = {"input_names": ["x"], "output_names": ["y"]}
+    example = (torch.ones(4, 3),)
+    torch.onnx.export(Fn(function), example, path, dynamic_axes=axes, dynamo=False, **names)
+    network = fx_trt.convert(path, dynamic_shapes=RANGES)
+    assert compare(path, network, ({"x": feed["x"]} for feed in feeds())) == 0
 
 
 class Scripted(torch.nn.Module):

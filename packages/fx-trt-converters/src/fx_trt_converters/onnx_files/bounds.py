@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,13 +39,14 @@ _ANY = _OF_TYPE[TensorProto.INT64]
 
 def unproven_lookups(
     model: onnx.ModelProto, definition: Any, ranges: Mapping[str, tuple[int, int]]
-) -> set[str]:
+) -> dict[str, int | None]:
     """The names of the lookups that may get an index out of range.
 
+    One in the main graph with a single constant index has the least size that its axis needs.
     `definition` is the parsed network, and `ranges` has the bounds of the inputs' named axes.
     """
     if not any(map(lookup_in, all_nodes(model.graph.node))):
-        return set()
+        return {}
     prover = _Prover(model.graph, definition, ranges)
     prover.walk(_with_inferred_shapes(model).graph, is_main=True)
     return prover.unproven
@@ -87,7 +89,7 @@ class _Prover:
     def __init__(
         self, graph: onnx.GraphProto, definition: Any, ranges: Mapping[str, tuple[int, int]]
     ) -> None:
-        self.unproven: set[str] = set()
+        self.unproven: dict[str, int | None] = {}
         self._ranges = ranges
         self._rules = Arithmetic(self._bounds)
         self._static = _static_shapes(graph, definition)
@@ -97,11 +99,16 @@ class _Prover:
         self._intervals: ChainMap[str, Interval] = ChainMap()
         self._listed_sizes: ChainMap[str, list[Any]] = ChainMap()
         """The elements of each result of a `Shape` node."""
+        self._coordinates: ChainMap[str, list[Interval]] = ChainMap()
+        """An interval for each column of the points that a `Concat` node puts together."""
+        self._flat_sizes: ChainMap[str, list[Any]] = ChainMap()
+        """The two sizes of each result of a `Flatten` node."""
 
     def walk(self, graph: onnx.GraphProto, is_main: bool = False, counter: Any = None) -> None:
         """`counter` is the interval of the first input, if the graph is the body of a loop."""
         # A body has its own scope. It may use a name that another body or a later node has too.
         scopes: list[ChainMap[str, Any]] = [self._types, self._intervals, self._listed_sizes]
+        scopes += [self._coordinates, self._flat_sizes]
         made = [name for node in graph.node for name in node.output]
         for scope in scopes:
             scope.maps.insert(0, dict.fromkeys([*made, *(value.name for value in graph.input)]))
@@ -115,15 +122,32 @@ class _Prover:
             self._intervals[graph.input[0].name] = counter
         for node in graph.node:
             if (lookup := lookup_in(node)) and not self._is_valid(node, lookup, is_main):
-                self.unproven.add(node.name)
+                self.unproven[node.name] = self._least_size(node) if is_main else None
             is_loop = node.op_type == "Loop"
             steps = Interval(0, self._interval(node.input[0]).high - 1) if is_loop else None
             for body in bodies(node):
                 self.walk(body, counter=steps)
+            self._note_layout(node)
             if (result := self._result(node)) is not None:
                 self._intervals[node.output[-1]] = result
         for scope in scopes:
             del scope.maps[0]
+
+    def _least_size(self, node: onnx.NodeProto) -> int | None:
+        low, high = self._interval(node.input[1])
+        is_one = isinstance(low, int) and low == high and node.input[1] not in self._varying
+        return max(low + 1, -low) if node.op_type == "Gather" and is_one else None
+
+    def _note_layout(self, node: onnx.NodeProto) -> None:
+        """Exporters write `x[rows, columns]` with points, or with a table that they flatten."""
+        if node.op_type == "Concat":
+            is_last = attribute(node, "axis") in (-1, len(self._dims(node.output[0])) - 1)
+            if is_last and all(self._size(name, -1) == 1 for name in node.input):
+                self._coordinates[node.output[0]] = list(map(self._interval, node.input))
+        if node.op_type == "Flatten" and (rank := len(self._dims(node.input[0]))):
+            sizes = [self._size(node.input[0], axis) for axis in range(rank)]
+            cut = attribute(node, "axis", 1)
+            self._flat_sizes[node.output[0]] = [math.prod(sizes[:cut]), math.prod(sizes[cut:])]
 
     def _is_valid(self, node: onnx.NodeProto, lookup: Lookup, is_main: bool) -> bool:
         indices = node.input[lookup.indices]
@@ -135,8 +159,9 @@ class _Prover:
             sizes = [sizes[0] - self._size(lookup.block, lookup.axis) + 1]
         if is_main and indices not in self._varying and all(isinstance(n, int) for n in sizes):
             return True  # Every run has the same indices, so ONNX Runtime tries them all.
-        index = self._interval(indices)
-        return all(self._rules.is_valid_index(index, size, lookup.from_the_end) for size in sizes)
+        columns = self._coordinates.get(indices) if lookup.is_point else None
+        pairs = zip(columns or [self._interval(indices)] * count, sizes, strict=True)
+        return all(self._rules.is_valid_index(*pair, lookup.from_the_end) for pair in pairs)
 
     def _result(self, node: onnx.NodeProto) -> Interval | None:
         """The interval of a node's last output, if more is known than its type."""
@@ -148,6 +173,8 @@ class _Prover:
             if value is not None:
                 return _of_constant(value)
             return None if None in numbers else Interval(min(numbers), max(numbers))
+        if kind == "ConstantOfShape" and (value := attribute(node, "value")) is not None:
+            return _of_constant(value)
         if kind == "Shape":
             rank = len(self._dims(node.input[0]))
             axes = range(rank)[attribute(node, "start") : attribute(node, "end")]
@@ -215,6 +242,8 @@ class _Prover:
 
     def _size(self, name: str, axis: int) -> Any:
         """A number, or a symbol that equal sizes share."""
+        if (flat := self._flat_sizes.get(name)) and -2 <= axis < 2:
+            return flat[axis]
         dims = self._dims(name)
         if not -len(dims) <= axis < len(dims):
             return sympy.Dummy(integer=True)

@@ -7,11 +7,12 @@ clamped, and a flag that says whether one was out of range is passed up to the m
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
+import torch
 from onnx import TensorProto, helper
 
 from ..builder.net import Net
@@ -40,6 +41,24 @@ def guarded(model: onnx.ModelProto, lookups: Collection[str]) -> onnx.ModelProto
     rewriter = _Rewriter(copy.graph, lookups, itertools.count())
     copy.graph.output.append(_flag(rewriter.any_fault()))
     return copy
+
+
+def require_sizes(net: Net, graph: onnx.GraphProto, least: Mapping[str, int]) -> None:
+    """Make the network reject input sizes at which the axis of a named lookup is too short."""
+    tensors = named_tensors(net.definition)
+    for node in graph.node:
+        if node.name in least and (lookup := lookup_in(node)):
+            size = net.value(Value(net, tensors[lookup.table]).size(lookup.axis), torch.int64)
+            message = f"The index of node '{node.name}' is out of range at these sizes."
+            net.add("assertion", size > least[node.name] - 1, message)
+
+
+def named_tensors(definition: Any) -> dict[str, Any]:
+    """The inputs and all results of layers. The parser keeps most of the file's names."""
+    layers = map(definition.get_layer, range(definition.num_layers))
+    tensors = [layer.get_output(i) for layer in layers for i in range(layer.num_outputs)]
+    tensors += map(definition.get_input, range(definition.num_inputs))
+    return {tensor.name: tensor for tensor in tensors}
 
 
 def mark_outputs(net: Net) -> None:

@@ -26,7 +26,7 @@ from ..verification.outcome import Outcome
 from .bounds import unproven_lookups
 from .comparing import OnnxVerdict
 from .graphs import attribute, inputs_of
-from .guards import guarded, hidden_faults, mark_outputs
+from .guards import guarded, hidden_faults, mark_outputs, named_tensors, require_sizes
 from .parsing import load, parse
 
 _ANY_SIZE = (0, 1, 2**31 - 1)
@@ -76,10 +76,18 @@ class OnnxModel:
         lookups = unproven_lookups(self.proto, definition, ranges)
         outputs = map(definition.get_output, range(definition.num_outputs))
         unmarked = [x.name for x in outputs if not can_show_a_fault(TORCH_TYPES[x.dtype.name])]
-        old.unsupported = {item.node: item for item in hidden_faults(graph, lookups, unmarked)}
+        hidden = {item.node: item for item in hidden_faults(graph, lookups, unmarked)}
+        # No output could show the fault. With a constant index it lies in the sizes alone.
+        tensors = named_tensors(definition)
+        least = {
+            node.name: size
+            for node in graph.node
+            if node.name in hidden and (size := lookups[node.name]) and node.input[0] in tensors
+        }
+        old.unsupported = {name: item for name, item in hidden.items() if name not in least}
         if old.unsupported or not lookups:
             return
-        new = self._parsed(guarded(self.proto, lookups))
+        new = self._parsed(guarded(self.proto, lookups.keys() - least.keys()))
         self.assembly = dataclasses.replace(
             new, inputs=old.inputs, profiles=old.profiles, outputs=old.outputs
         )
@@ -87,6 +95,7 @@ class OnnxModel:
         definition = new.net.definition
         self._inputs = [definition.get_input(i) for i in range(definition.num_inputs)]
         if not new.unsupported:
+            require_sizes(new.net, graph, least)
             mark_outputs(new.net)
 
     def _refuse_ports(self, ports: list[Any]) -> None:
