@@ -69,8 +69,8 @@ def test_a_recipe_edited_by_hand(recipe):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda r: r.update(version=6), "version 6.*Upgrade"),
-        (lambda r: r.pop("version"), "version None.*Set it to 5"),
+        (lambda r: r.update(version=7), "version 7.*Upgrade"),
+        (lambda r: r.pop("version"), "version None.*Set it to 6"),
         (lambda r: r.update(min_sqnr="N/A"), "'min_sqnr' is 'N/A', not a finite number"),
         (lambda r: r.pop("kind"), "is not a recipe"),
         (lambda r: r.pop("format"), "'format' is missing"),
@@ -233,6 +233,19 @@ def test_the_frozen_recipe_that_checks_every_grid():
     result = quantize(pooled_model(), recipe=FROZEN / "recipe-v5.json")
     assert digest(result.model) == "4a6a59e32ec40779"
     assert sqnr(pooled_model(), result.model, x=normal(8, 8, 8, 8) * 10) > 30
+
+
+def test_the_frozen_recipe_with_positive_axes(tmp_path):
+    def axes(model):
+        stored = {t.name: numpy_helper.to_array(t).tolist() for t in model.graph.initializer}
+        return [stored[node.input[1]] for node in model.graph.node if node.op_type == "ReduceMax"]
+
+    path = Path(shutil.copy(FROZEN / "recipe-v6.json", tmp_path))
+    model = quantize(frozen_model(), recipe=path).model
+    assert digest(model) == "6f8a661ce71de407"
+    assert [-1] not in axes(model)
+    edit(path, lambda recipe: (recipe.update(version=5), recipe.pop("positive_axes")))
+    assert [-1] in axes(quantize(frozen_model(), recipe=path).model)
 
 
 @pytest.mark.parametrize("name", ["v3-integer-pool", "v4", "v4-qdq"])

@@ -25,8 +25,15 @@ from onnx_quant_prep.simplify.simplifier import Rewrite
 from onnx_quant_prep.simplify.stored import read_rewrite, write_rewrite
 
 KIND = "onnx-quant-prep recipe"
-VERSION = 5
-_SWITCHES = ("assume_vnni", "split_norms", "batch_independent", "guarded", "every_grid")
+VERSION = 6
+_SWITCHES = (
+    "assume_vnni",
+    "split_norms",
+    "batch_independent",
+    "guarded",
+    "every_grid",
+    "positive_axes",
+)
 _LIMITS = ("min_sqnr", "min_agreement", "max_kl", "min_cosine")
 _KEYS = ("kind", "version", "format", *_SWITCHES, *_LIMITS, "outputs", "weights", "float", "nodes")
 _LATER_KEYS = ("rewrites", "proof", "seal")
@@ -112,7 +119,7 @@ def read_recipe(path: Path) -> Recipe:
         raise InputError(f"{path} is not a recipe. `quantize --save-recipe` writes one.")
     version = str(document.get("version")).strip()
     checked = version != "1"
-    if version not in ("1", "2", "3", "4"):
+    if version not in ("1", "2", "3", "4", "5"):
         check_version(document.get("version"), VERSION, path)
     where = "at its top"
     try:

@@ -240,11 +240,9 @@ def test_per_row_keeps_a_quiet_row_beside_a_loud_one():
     assert np.abs(y[2]).max() < 0.02
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("mode", "format"), MATMUL_FORMS)
 def test_an_empty_batch_runs(mode, format):
-    peak = parse("(float[n, 4] x) => (float[n, k] y) { y = ReduceMax<axes = [-1]>(x) }", 17)
-    if mode != "weight-only" and run(peak, x=normal(0, 4))[0].shape != (0, 1):
-        pytest.skip("this ONNX Runtime's ReduceMax ignores a negative axis of an empty tensor")
     quantized = forced(mlp(), [{"x": normal(8, 64)}], mode, None, format)
     assert run(quantized, x=normal(0, 64))[0].shape == (0, 16)
 

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 import onnx_ir as ir
-from onnx import GraphProto, ModelProto, TensorProto, TypeProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, TypeProto, checker, helper, shape_inference
 
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.saving import file_pieces
@@ -141,6 +141,21 @@ class Model:
             data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
             proto.graph.input.append(helper.make_tensor_value_info(name, data_type, array.shape))
         return proto
+
+    def ranks(self) -> dict[str, int]:
+        """By name, for the values whose rank follows from the graph."""
+        try:
+            graphs = [shape_inference.infer_shapes(self.with_weights_as_inputs()).graph]
+        except (shape_inference.InferenceError, checker.ValidationError):
+            return {}
+        for graph in graphs:
+            graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+        return {
+            value.name: len(value.type.tensor_type.shape.dim)
+            for graph in graphs
+            for value in (*graph.input, *graph.value_info, *graph.output)
+            if value.type.tensor_type.shape.dim
+        }
 
     def file_bytes(self) -> int:
         """The size on disk: exact for a single file, and without padding past 2 GB."""

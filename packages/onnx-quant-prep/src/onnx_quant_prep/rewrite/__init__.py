@@ -58,6 +58,8 @@ def rewrite(
 
     convs = ConvEmitter({node.name: plan[node.name] for node in present}, blocks)
     emit = Emitter(result, output_format, {} if cache is None else cache, flow)
+    if output_format.positive_axes and not is_stage:
+        emit.ranks = model.ranks()
     usual: _Emitters = {
         "matmul": emit_matmul,
         "conv": convs,

@@ -30,6 +30,7 @@ class Emitter:
     """Edits `model`, adding nodes before `original`. Equal constants and nodes are made once.
 
     `checks` has, by the name of a static node, functions that emit the checks of its grids.
+    `ranks` has those of the float model's values, as far as they are to be used.
     """
 
     original: ir.Node
@@ -40,6 +41,7 @@ class Emitter:
         self.output_format = output_format
         self.flow = flow
         self.checks: dict[str, list[Callable[[], ir.Value]]] = defaultdict(list)
+        self.ranks: dict[str, int] = {}
         self.takes_single_tokens = has_cache(model.graph)
         self._model = model
         self._cache = cache
@@ -155,6 +157,10 @@ class Emitter:
 
     def reduce_last(self, op_type: str, value: ir.Value) -> ir.Value:
         return self._reduce(op_type, value, [-1])
+
+    def reduce_channels(self, node: QuantizableNode, op_type: str, value: ir.Value) -> ir.Value:
+        """Over the last axis of a value that has the rank of the node's input."""
+        return self._reduce(op_type, value, [self.ranks.get(node.input, 0) - 1])
 
     def reduce_rows(self, op_type: str, value: ir.Value, rank: int) -> ir.Value:
         """Over all axes but the first."""

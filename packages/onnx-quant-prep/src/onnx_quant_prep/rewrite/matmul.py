@@ -1,6 +1,7 @@
 """MatMul and Gemm on integers. Their outputs stay float."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -42,7 +43,7 @@ def emit_matmul(
             matrix = stored_weight(emit, weight.values.T, weight.scale, axis=1)
             return emit.like(node.node, "MatMul", rounded, matrix)
 
-        value = on_grid(emit, value, scheme, product, emit.reduce_last)
+        value = on_grid(emit, value, scheme, product, partial(emit.reduce_channels, node))
     elif in_blocks:
         value = _block_product(emit, node, BLOCK_BITS[scheme.mode], value, weight)
     elif scheme.mode == "per-row" or per_row:
@@ -56,7 +57,7 @@ def emit_matmul(
         value = emit.like(adds[0], "Add", *inputs) if adds else emit.op("Add", *inputs)
     if scheme.mode in ("dynamic", *BLOCK_BITS) and emit.flow.of([node.input]):
         # These kernels round NaN to a number. The difference is NaN for such a row, or else zero.
-        mean = emit.reduce_last("ReduceMean", source)
+        mean = emit.reduce_channels(node, "ReduceMean", source)
         value = emit.op("Add", value, emit.op("Sub", mean, mean))
     if scheme.float_channels:
         value = emit.op("Add", value, _float_product(emit, node, scheme.float_channels, source))
@@ -81,13 +82,13 @@ def _per_row_product(
     output_format = emit.output_format
     if scheme.zero_point is None:
         grid_range = _UNIT_RANGE
-        bounds = [emit.reduce_last("ReduceMax", emit.op("Abs", value))]
+        bounds = [emit.reduce_channels(node, "ReduceMax", emit.op("Abs", value))]
     else:
         grid_start = -scheme.zero_point / (255 - scheme.zero_point)
         grid_range = grid_start, 1.0
-        lowest = emit.reduce_last("ReduceMin", value)
+        lowest = emit.reduce_channels(node, "ReduceMin", value)
         peak_for_lowest = emit.op("Mul", lowest, emit.constant(1 / grid_start, np.float32))
-        bounds = [emit.reduce_last("ReduceMax", value), peak_for_lowest]
+        bounds = [emit.reduce_channels(node, "ReduceMax", value), peak_for_lowest]
     has_own_grid = output_format.batch_independent or scheme.zero_point is not None
     if has_own_grid:
         scheme = Scheme("static", input_range=grid_range)
@@ -99,7 +100,7 @@ def _per_row_product(
     is_exposed = node.input in emit.flow.partly_nan
     if is_exposed or (node.input_permutation and emit.flow.of([node.input])):
         # ReduceMax passes over NaN. The mean does not, and is otherwise below the peak.
-        bounds.append(emit.reduce_last("ReduceMean", value))
+        bounds.append(emit.reduce_channels(node, "ReduceMean", value))
     peak = emit.op("Max", *bounds) if len(bounds) > 1 else bounds[0]
 
     if emit.takes_single_tokens and output_format.guarded:

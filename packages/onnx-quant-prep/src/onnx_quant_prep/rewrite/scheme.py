@@ -40,6 +40,8 @@ class OutputFormat:
     guarded: the model looks after rows that are NaN or beyond a static grid. It is false for
         recipes before version 4, which also keep their longer form of the mode "per-row".
     every_grid: it does so at every static grid. In a recipe of version 4, it does at the first.
+    positive_axes: a product's channel axis is counted from the front, where its rank is known.
+        ONNX Runtime 1.30 and earlier ignore a negative axis when they reduce an empty tensor.
     """
 
     format: Format = "integer"
@@ -48,6 +50,7 @@ class OutputFormat:
     batch_independent: bool = True
     guarded: bool = True
     every_grid: bool = True
+    positive_axes: bool = True
 
     @property
     def never_clips(self) -> bool:
