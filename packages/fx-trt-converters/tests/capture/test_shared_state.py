@@ -131,3 +131,44 @@ def test_a_counter_that_one_module_advances_and_another_reads():
     model.inner = model_with(lambda m, x: x * 2 if m.calls > 999 else x + 0, calls=0)
     with pytest.raises(fx_trt.TraceError, match=r"'inner\.calls' when it runs, and again"):
         fx_trt.convert(model, (X,))
+
+
+class Warmup:
+    def __init__(self):
+        self.calls = 0
+
+    def __bool__(self):
+        return self.calls > 999
+
+
+def through_a_special_method(m, x):
+    m.warmup.calls += 1
+    return x * 2 if m.warmup else x + 0
+
+
+def through_the_whole_dict(m, x):
+    m.counts["seen"] += 1
+    return x * 2 if max(m.counts.values()) > 999 else x + 0
+
+
+def through_another_name(m, x):
+    m.log.append(1)
+    return x * 2 if len(m.memory) > 999 else x + 0
+
+
+def through_a_condition(m, x):
+    m.calls += 1
+    if (calls := m.calls) == 5:
+        print(calls)
+    return x * 2 if calls > 999 else x + 0
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [through_a_special_method, through_the_whole_dict, through_another_name, through_a_condition],
+)
+def test_a_counter_that_is_read_indirectly(forward):
+    log = []
+    model = model_with(forward, warmup=Warmup(), counts={"seen": 0}, log=log, memory=log, calls=0)
+    with pytest.raises(fx_trt.TraceError, match="again in every call"):
+        fx_trt.convert(model, (X,))

@@ -90,7 +90,7 @@ class Interpreter:
 
     def _applied_to(self, node: Node, first: Value) -> Any:
         """The result of a node with another first operand."""
-        values = ChainMap({node.all_input_nodes[0]: first}, self.values)
+        values: Mapping[Node, Any] = ChainMap({node.all_input_nodes[0]: first}, self.values)
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         return self._result(node, args, dict(kwargs), values)
 

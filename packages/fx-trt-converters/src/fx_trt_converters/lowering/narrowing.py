@@ -215,7 +215,7 @@ def _is_rounded(node: Any) -> bool:
         return any(map(_is_rounded, node.all_input_nodes))
     if aten_name(node) == "arange":
         return not all(isinstance(x, int) for x in _start_and_step(node))
-    return node.op != "placeholder"
+    return bool(node.op != "placeholder")
 
 
 def _start_and_step(node: Node) -> tuple[Any, ...]:

@@ -25,6 +25,12 @@ import torch
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "fx_trt_converters"}
 """Their code is not followed."""
 _CHILDREN = ("_modules", "_forward_hooks", "_forward_pre_hooks")
+_IMPLICIT = """
+    add bool call contains enter eq exit float ge getattr getitem gt index int iter le len lt mul
+    next radd rmul
+    """.split()  # noqa: SIM905
+"""Special methods, which code calls without naming them."""
+_CONTAINERS = (dict, list, tuple, set, collections.deque)
 _WRAPPERS = (types.MethodType, staticmethod, classmethod, property, functools.partial)
 _MOST_ITEMS = 1000
 """Larger containers are vocabularies and the like. Only their length is read."""
@@ -38,18 +44,20 @@ class SharedState:
     def __init__(self, model: torch.nn.Module) -> None:
         self._readings: dict[str, Any] = {}
         self._codes: set[types.CodeType] = set()
-        self._names = {"forward", "__call__", "__next__", *_CHILDREN}
+        self._names = {"forward", *_CHILDREN, *(f"__{name}__" for name in _IMPLICIT)}
         self._unread: list[tuple[str, dict[str, Any]]] = []
         """The attributes of each object that no function has named so far."""
-        seen: dict[int, Any] = {}
+        seen: dict[tuple[int, str], Any] = {}
         pending: list[tuple[str, Any]] = [("", model)]
         while pending:
             found: list[tuple[str, Any]] = []
             for path, item in pending:
-                if isinstance(item, numbers.Number):
+                # A container may be written under one name and read under another.
+                name = path.rpartition(".")[2] if issubclass(type(item), _CONTAINERS) else ""
+                if issubclass(type(item), numbers.Number):
                     self._readings[path.lstrip(".")] = repr(item)
-                elif id(item) not in seen:
-                    seen[id(item)] = item
+                elif (id(item), name) not in seen:
+                    seen[id(item), name] = item
                     found += self._parts(path, item)
             pending = found or list(self._named_attributes())
 
@@ -60,7 +68,9 @@ class SharedState:
 
     def is_only_recorded(self, path: str) -> bool:
         """Whether the code only updates or logs a value, so that no result can depend on it."""
-        named = [name for name in re.findall(r"\w+", path) if name in self._names]
+        # The keys at the end of a path do not count, since code may read a container whole.
+        variables = set().union(*(_names_in(code, strings=False) for code in self._codes))
+        named = [name for name in re.findall(r"\w+", path) if name in variables]
         codes = [code for code in self._codes if named and named[-1] in _names_in(code)]
         return bool(codes) and not any(_is_read_by(code, named[-1]) for code in codes)
 
@@ -71,7 +81,7 @@ class SharedState:
         elif issubclass(kind, _WRAPPERS):
             for name in ("__func__", "__self__", "fget", "func", "args", "keywords"):
                 yield f"{path}.{name}", getattr(item, name, None)
-        elif issubclass(kind, dict | list | tuple | set | collections.deque):
+        elif issubclass(kind, _CONTAINERS):
             self._readings[path.lstrip(".")] = len(item)
             items = dict.items(item) if isinstance(item, dict) else enumerate(item)
             if len(item) <= _MOST_ITEMS or path.endswith("._modules"):
@@ -133,11 +143,11 @@ def _position(iterator: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> frozenset[str]:
+def _names_in(code: types.CodeType, strings: bool = True) -> frozenset[str]:
     """The attributes and outer variables that a function uses, and its strings for `getattr`."""
-    inner = (_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
-    strings = (x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
-    return frozenset().union(code.co_names, code.co_freevars, strings, *inner)
+    inner = (_names_in(x, strings) for x in code.co_consts if isinstance(x, types.CodeType))
+    texts = (x for x in code.co_consts if strings and isinstance(x, str) and x.isidentifier())
+    return frozenset().union(code.co_names, code.co_freevars, texts, *inner)
 
 
 def _is_read_by(code: types.CodeType, name: str) -> bool:
@@ -161,6 +171,8 @@ def _is_read_by(code: types.CodeType, name: str) -> bool:
 
 def _only_records(node: ast.AST, name: str) -> bool:
     """Whether a statement does nothing but log, or write to `name`."""
+    if any(isinstance(part, ast.NamedExpr) for part in ast.walk(node)):
+        return False
     match node:
         case ast.If(body=body, orelse=orelse):
             return all(_only_records(part, name) for part in (*body, *orelse))
