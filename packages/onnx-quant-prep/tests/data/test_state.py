@@ -82,6 +82,7 @@ def loud_from(position, length):
     return model
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("limit", "joined", "count", "tested"),
     [(1024, 1, 160, "1,024"), (600, 1, 160, "512"), (1500, 200, 32, "1,500")],
