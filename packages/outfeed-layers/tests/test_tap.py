@@ -192,11 +192,7 @@ def test_a_function_traced_before_the_tap_is_reported():
         queue.dequeue()
     model = Outer()
     model(X)
-    named = (
-        "leaves out '(net|doubled|hidden|classes)'"
-        if BACKEND == "tensorflow"
-        else "nothing of 'net', .*'hidden'"
-    )
+    named = "leaves out '(net|doubled|hidden|classes)'"
     with pytest.warns(OutfeedWarning, match=named), tap(model):
         model(X)
 
