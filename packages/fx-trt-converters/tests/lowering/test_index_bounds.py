@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from support import Fn
 from torch.export import Dim
@@ -79,8 +79,13 @@ def test_ordinary_indices_that_are_always_valid(indices, table):
     st.sampled_from(["x", "TABLE"]),
 )
 def test_no_proof_is_wrong(source, steps, table):
+    function = lookup(source, steps, table)
     try:
-        assert_right_at_every_size(lookup(source, steps, table))
-    except (fx_trt.UnsupportedError, fx_trt.InputError) as error:
-        if "bool or 8-bit" not in str(error) and "itself fails" not in str(error):
+        function(torch.arange(4.0), IDS * 0)
+    except IndexError:
+        reject()  # The model fails on its own examples.
+    try:
+        assert_right_at_every_size(function)
+    except fx_trt.UnsupportedError as error:
+        if "bool or 8-bit" not in str(error):
             raise
