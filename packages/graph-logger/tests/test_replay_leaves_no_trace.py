@@ -787,3 +787,27 @@ def test_recordings_that_overlap_on_two_threads_leave_compilation_on():
         first.__exit__(None, None, None)
         pool.submit(second.__exit__, None, None, None).result()
     assert is_compiled(torch.zeros(())) == 1
+
+
+@pytest.mark.quick
+def test_the_garbage_collector_runs_no_other_code_inside_a_replay():
+    model = nn.Linear(4, 1)
+
+    @guard(model, strict=True)
+    def step(x):
+        enough_for_a_collection = [[] for _ in range(10_000)]
+        loss = model(x.log()).sum() + len(enough_for_a_collection)
+        loss.backward()
+        return loss
+
+    def callback(*_):
+        if IS_REPLAYING.get():
+            pytest.fail("A collection started in the replay.")  # This arrives as a warning.
+
+    gc.callbacks.append(callback)
+    try:
+        step(-torch.ones(2, 4))
+    finally:
+        gc.callbacks.remove(callback)
+    assert gc.isenabled()
+    assert [warning.message for warning in step.failure.warnings] == ["NaN begins at log"]

@@ -1,6 +1,5 @@
 """Turns the tracer's steps into a `Graph`."""
 
-import gc
 import os
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache, partial
@@ -18,6 +17,7 @@ from graph_logger.recorder.flops import count_flops
 from graph_logger.recorder.measuring import Meter
 from graph_logger.recorder.measuring.peak import memory_of
 from graph_logger.recorder.measuring.ranges import drop_ranges_of_data
+from graph_logger.recorder.process_settings import collection_paused
 from graph_logger.recorder.steps import WITHOUT_GRADIENTS, Measurement, Spec, Step
 from graph_logger.recorder.tensors import shape_of
 from graph_logger.recorder.tracer import Tracer
@@ -42,14 +42,11 @@ def _known_sizes(shape: tuple[object, ...]) -> Shape:
 def build_graph(tracer: Tracer, meter: Meter | None, context: Context) -> tuple[Graph, list[Step]]:
     """The graph and its nodes' steps, without what is no part of the model's computation."""
     # Many small objects and no cycles: collections would find nothing, and only cost time.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return _build(tracer, meter, context)
-    finally:
-        tracer.table.steps = []
-        if collecting:
-            gc.enable()
+    with collection_paused():
+        try:
+            return _build(tracer, meter, context)
+        finally:
+            tracer.table.steps = []
 
 
 def _build(tracer: Tracer, meter: Meter | None, context: Context) -> tuple[Graph, list[Step]]:

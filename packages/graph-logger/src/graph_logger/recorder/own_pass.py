@@ -17,7 +17,7 @@ from graph_logger.recorder.inventory import Inventory
 from graph_logger.recorder.isolation import EndOfReplay, isolated
 from graph_logger.recorder.messages import gist
 from graph_logger.recorder.module_hooks import loss_in
-from graph_logger.recorder.process_settings import signals_deferred
+from graph_logger.recorder.process_settings import collection_paused, signals_deferred
 from graph_logger.recorder.session import Recorder
 from graph_logger.recorder.side_effects import Unrepeatable
 from graph_logger.recorder.snapshot import Snapshot
@@ -136,6 +136,8 @@ def replay(
         torch.inference_mode(False),
         Snapshot(model, saved, step=call.function) as snapshot,
         call.surroundings(),
+        # A collection runs other code's finalizers, whose work the replay would drop or refuse.
+        collection_paused(),
         isolated(call.updates if until_update else None),
         snapshot.globals_restored(),
     ):

@@ -89,6 +89,18 @@ def process_settings_kept() -> Iterator[None]:
 
 
 @contextmanager
+def collection_paused() -> Iterator[None]:
+    """Keep the garbage collector from starting by itself during the block."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextmanager
 def signals_deferred() -> Iterator[None]:
     """Handle a request to stop or to save after the block, which would undo the handler's work."""
     with ExitStack() as afterwards, ExitStack() as handlers:
