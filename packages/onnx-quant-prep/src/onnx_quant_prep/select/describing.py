@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
-from onnx import shape_inference
 
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.constants import constant, is_constant, source, stored
@@ -122,15 +121,7 @@ class Describer:
 
     @cached_property
     def _ranks(self) -> dict[str, int]:
-        graphs = [shape_inference.infer_shapes(self._model.with_weights_as_inputs()).graph]
-        for graph in graphs:
-            graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
-        return {
-            value.name: len(value.type.tensor_type.shape.dim)
-            for graph in graphs
-            for value in (*graph.input, *graph.value_info, *graph.output)
-            if value.type.tensor_type.HasField("shape")
-        }
+        return self._model.ranks()
 
 
 def _weighted(node: ir.Node, kind: Kind, position: int) -> QuantizableNode:
