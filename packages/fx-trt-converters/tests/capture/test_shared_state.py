@@ -68,7 +68,16 @@ def test_a_counter_in_a_helper(count):
         fx_trt.convert(model, (X,))
 
 
-@pytest.mark.parametrize("steps", [itertools.count(), iter(range(5000)), generator()])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        itertools.count(),
+        iter(range(5000)),
+        generator(),
+        itertools.cycle(range(5000)),
+        map(abs, range(5000)),
+    ],
+)
 def test_a_counter_in_an_iterator(steps):
     model = model_with(lambda m, x: x * 2 if next(m.steps) > 999 else x + 0, steps=steps)
     with pytest.raises(fx_trt.TraceError, match="changes 'steps' when it runs, and again"):

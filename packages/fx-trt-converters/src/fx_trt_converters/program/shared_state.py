@@ -133,9 +133,11 @@ def _is_library(module: Any) -> bool:
 
 
 def _position(iterator: Any) -> Any:
-    """Something that changes when an iterator advances, as far as Python shows it."""
+    """Something that changes when an iterator advances."""
     if isinstance(iterator, itertools.count):
         return repr(iterator)
+    if type(iterator).__module__ == "itertools" or type(iterator) in (map, filter, zip, enumerate):
+        return object()  # These hide their position, so each reading counts as a change.
     if frame := getattr(iterator, "gi_frame", None):
         variables: Mapping[str, Any] = frame.f_locals
         return frame.f_lasti, [repr(x) for x in variables.values() if isinstance(x, numbers.Number)]
