@@ -14,6 +14,7 @@ from onnx import TensorProto
 from ..compat.torch_internals import bounds_of
 from ..program.intervals import Arithmetic, Interval
 from .graphs import all_nodes, attribute, bodies, computed_from, inputs_of
+from .guards import named_tensors
 from .lookups import Lookup, lookup_in
 
 _KEEP_VALUES = frozenset(
@@ -73,16 +74,15 @@ def _with_inferred_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _is_readable(tensor: TensorProto) -> bool:
-    return not tensor.external_data and sympy.prod(tensor.dims) <= _MOST_ELEMENTS
+    return not tensor.external_data and math.prod(tensor.dims) <= _MOST_ELEMENTS
 
 
 def _static_shapes(graph: onnx.GraphProto, definition: Any) -> dict[str, tuple[int, ...]]:
     """TensorRT's shapes, in which a size that varies is -1. The parser keeps the file's names."""
     uses = Counter(name for node in all_nodes(graph.node) for name in node.output)
-    layers = map(definition.get_layer, range(definition.num_layers))
-    tensors = (layer.get_output(i) for layer in layers for i in range(layer.num_outputs))
+    tensors = named_tensors(definition)
     # Two branches may each have a tensor of the same name.
-    return {tensor.name: tuple(tensor.shape) for tensor in tensors if uses[tensor.name] == 1}
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items() if uses[name] == 1}
 
 
 class _Prover:
