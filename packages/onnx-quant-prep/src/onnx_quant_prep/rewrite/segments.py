@@ -54,11 +54,12 @@ def find_segments(
         ends = [node for node in layer if not last_values.isdisjoint(map(name_of, node.outputs))]
         needed = ancestors(ends, within=set(layer))
         for nodes in _connected([node for node in layer if node in needed]):
+            members = set(nodes)
             exits = [
                 value
                 for node in nodes
                 for value in node.outputs
-                if value.is_graph_output() or not set(nodes).issuperset(value.consumers())
+                if value.is_graph_output() or not members.issuperset(value.consumers())
             ]
             batch_inputs = _batch_inputs(nodes, own[name_of(nodes[0])].weight.ndim)
             segments.append(Segment(graph, model.extract(nodes, exits).graph, batch_inputs))
