@@ -6,7 +6,19 @@ import keras
 import numpy as np
 import pytest
 
-from outfeed_layers import HealthCheck, OutfeedCallback, Statistics, probe, tap
+from outfeed_layers import (
+    HealthCheck,
+    NpzSink,
+    OutfeedCallback,
+    Statistics,
+    probe,
+    read_npz,
+    recorded,
+    tap,
+)
+
+from . import support
+from .test_loop import trainer
 
 
 def has_gpu():
@@ -37,11 +49,12 @@ def fit(model, x=X, **options):
 
 
 def close(actual, expected):
-    """Wide enough for TF32 products and float16."""
+    """Wide enough for TF32 products and half precision."""
+    actual = np.asarray(actual, "float32")
     np.testing.assert_allclose(actual, expected, atol=0.02 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
 def test_values_gradients_and_weights_agree_with_numpy(policy):
     keras.mixed_precision.set_global_policy(policy)
     try:
@@ -53,6 +66,7 @@ def test_values_gradients_and_weights_agree_with_numpy(policy):
     with tap(model, gradients=True, weights=True) as queue:
         fit(model)
     record, hidden = next(iter(queue)), np.maximum(X[:32] @ first, 0)
+    assert record["hidden"].dtype.name == policy.removeprefix("mixed_")
     at_output = (hidden @ second - Y[:32]) / 32
     for each in (record, looked):
         close(each["hidden"], hidden)
@@ -84,9 +98,9 @@ def test_sampled_training_ends_with_the_untapped_weights():
 def test_dead_units_and_bad_data_are_found():
     check = HealthCheck(verbose=False)
     fit(regressor(bias=-50.0), callbacks=[check])
-    assert [(finding.kind, finding.layer) for finding in check.findings] == [
-        ("dead_units", "hidden")
-    ]
+    (cause,) = check.findings
+    assert (cause.kind, cause.layer) == ("initializer", "hidden")
+    assert "dead_units" in [symptom.kind for symptom in cause.symptoms]
 
     model, x = regressor(), X.copy()
     x[40, 0] = np.inf
@@ -94,3 +108,65 @@ def test_dead_units_and_bad_data_are_found():
         callback = OutfeedCallback(queue, stop_on_nan=True, verbose=False)
         fit(model, x, callbacks=[callback])
     assert (callback.non_finite.step, callback.non_finite.in_data) == (1, ("x",))
+
+
+def agree_with_the_replay(records):
+    steps, _ = support.replay()
+    for number, (record, step) in enumerate(zip(records, steps, strict=True)):
+        assert record.step == number
+        for name in ("hidden", "hidden_grad", "doubled_grad"):
+            close(record[name], step[name])
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:TensorFloat32")
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_compiled_steps_reach_a_sink_in_order(steps_per_execution, tmp_path):
+    compiles = support.BACKEND != "torch" or steps_per_execution == 1
+    model = support.classifier(jit_compile=compiles, steps_per_execution=steps_per_execution)
+    with tap(model, gradients=True) as queue:
+        callback = OutfeedCallback(queue, sinks=[NpzSink(tmp_path)], verbose=False)
+        support.fit(model, callbacks=[callback])
+    agree_with_the_replay(read_npz(tmp_path))
+
+
+def test_a_loop_of_the_users_own():
+    model = support.classifier()
+    step, _ = trainer(model, recorded(model, jit=support.JIT))
+    with tap(model, gradients=True, weights=True) as queue:
+        for x, y in zip(support.batches(support.X), support.batches(support.Y), strict=True):
+            step(x, y)
+    agree_with_the_replay(queue)
+
+
+def test_a_block_that_the_backward_pass_computes_again_is_recorded_once():
+    with keras.RematScope(mode="full"):
+        again = keras.layers.Rescaling(1.0, name="again")
+    model = support.classifier(again)
+    with tap(model, gradients=True) as queue:
+        support.fit(model)
+    records = list(queue)
+    agree_with_the_replay(records)
+    for record in records:
+        assert [name for name in record if "again" in name] == ["again", "again_grad"]
+
+
+def test_large_gradients_keep_their_values_while_training_goes_on():
+    x = np.random.default_rng(0).normal(size=(4096, 16)).astype("float32")
+    model = regressor()
+    first, _, second, _ = model.get_weights()
+    with tap(model, "hidden", gradients=True) as queue:
+        model.fit(x, x[:, :2], batch_size=2048, epochs=4, shuffle=False, verbose=0)
+    at_output = (np.maximum(x[:2048] @ first, 0) @ second - x[:2048, :2]) / 2048
+    close(next(iter(queue))["hidden_grad"], at_output @ second.T)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_map_of_a_fused_attention_explains_its_output(causal):
+    tokens = keras.Input((8, 16))
+    attention = keras.layers.MultiHeadAttention(2, 16, use_bias=False, name="attention")
+    model = keras.Model(tokens, attention(tokens, tokens, use_causal_mask=causal))
+    x = X.reshape(16, 8, 16)
+    record = probe(model, x, filters=keras.layers.Softmax)
+    _, weights, output = record.values()
+    _, _, to_values, to_output = attention.get_weights()
+    close(output, np.einsum("bhqk,bkd,dhv,hvo->bqo", weights, x, to_values, to_output))
