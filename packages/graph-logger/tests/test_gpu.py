@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from graph_logger import Graph, capture, compare, guard, record
+from graph_logger import Graph, capture, compare, guard, log_graph, record
 
 pytestmark = [
     pytest.mark.gpu,
@@ -211,7 +211,7 @@ def test_a_replay_leaves_the_run_as_it_was(dropout, options):
 @pytest.mark.parametrize("dropout", [0, 0.5])
 def test_capture_between_steps_leaves_the_run_as_it_was(dropout):
     model, plain = pair(partial(Recurrent, dropout))
-    state = trained(model, guarded=False, between=capture)[1]
+    state = trained(model, guarded=False, between=lambda *call: log_graph(capture(*call), "."))[1]
     torch.testing.assert_close(state, trained(plain, guarded=False)[1], rtol=0, atol=0)
 
 
@@ -323,8 +323,13 @@ def test_compare_finds_the_op_on_the_device():
     model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.LayerNorm(8), nn.Linear(8, 8)).cuda()
     port, x = copy.deepcopy(model), torch.randn(16, 8, device="cuda")
     assert compare(model, port, x).warnings == ()
-    port[2].eps = 1e-2
+    port[2].eps = 1e-4  # Far less than TF32's rounding would hide.
     assert [each.name.split()[0] for each in compare(model, port, x).warnings] == ["2"]
+
+
+def test_compare_takes_cudnn_for_no_difference_from_the_cpu():
+    model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3))
+    assert compare(model, copy.deepcopy(model).cuda(), torch.randn(8, 64, 32, 32)).warnings == ()
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])

@@ -1,6 +1,7 @@
 """Runs the models of a comparison, and keeps what each op gave or how far rounding can move it."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,8 +13,10 @@ from graph_logger.comparison.changes import pair_nodes
 from graph_logger.graph import Graph
 from graph_logger.recorder import compat
 from graph_logger.recorder.own_pass import capture_call
+from graph_logger.recorder.process_settings import without_tf32
 from graph_logger.recorder.step_state import cloned, with_tensors
 from graph_logger.recorder.steps import Step
+from graph_logger.recorder.tracer import Observer
 from graph_logger.recorder.values import readable
 
 _EXACT = """clone contiguous cat stack concat pad getitem index_select gather where masked_fill
@@ -113,24 +116,24 @@ class _Keeper:
         self.values[step] = [Value.of(tensor) for tensor in outputs]
         for tensor in outputs:
             if tensor.is_floating_point():
-                self.epsilon = max(self.epsilon, _epsilon(tensor))
+                self.epsilon = max(self.epsilon, torch.finfo(tensor.dtype).eps)
 
     def on_value(self, step: Step, tensor: Tensor) -> None:
         self.on_op(step, [], [tensor])
 
 
-def _epsilon(tensor: Tensor) -> float:
-    uses_tf32 = tensor.is_cuda and (
-        torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
-    )
-    is_shortened = uses_tf32 and tensor.dtype == torch.float32
-    return torch.finfo(torch.float16 if is_shortened else tensor.dtype).eps
+def _capture(
+    model: nn.Module, args: Any, kwargs: Any, observer: Observer
+) -> tuple[Graph, list[Step]]:
+    """cuDNN uses TF32 by default, whose rounding would hide all that float16's does."""
+    with without_tf32() if torch.cuda in compat.accelerators_in_use() else nullcontext():
+        return capture_call(model, args, kwargs, observer=observer)
 
 
 def run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
     """One pass that changes nothing."""
     keeper = _Keeper()
-    graph, steps = capture_call(model, args, kwargs, observer=keeper)
+    graph, steps = _capture(model, args, kwargs, keeper)
     return Pass(graph, [keeper.values.get(step, []) for step in steps], keeper.epsilon)
 
 
@@ -195,7 +198,7 @@ def add_noise(clean: Pass, model: nn.Module, inputs: Any, amplitude: float, seed
     """Run the model again with other rounding, and raise each value's `noise` to what it moved."""
     disturber = _Disturber(amplitude, seed)
     args, kwargs = with_tensors(inputs, lambda tensor: disturber.disturb(cloned(tensor)))
-    graph, steps = capture_call(model, args, kwargs, observer=disturber)
+    graph, steps = _capture(model, args, kwargs, disturber)
     pairs = pair_nodes(clean.graph, graph, shapes=True)
     last_share = amplitude
     for node, values in enumerate(clean.values):

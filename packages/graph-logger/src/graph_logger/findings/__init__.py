@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Context", "find_all"]
 
+_LATE = (
+    "A GPU reports this error late, so an earlier op may be the cause. "
+    "Run with CUDA_LAUNCH_BLOCKING=1 to have it raised at its own line."
+)
+
 
 def find_all(graph: Graph, steps: list["Step"], context: Context) -> tuple[Finding, ...]:
     """The findings of a graph whose nodes were built from `steps`, the warnings first."""
@@ -19,17 +24,18 @@ def find_all(graph: Graph, steps: list["Step"], context: Context) -> tuple[Findi
     found: Iterable[Finding]
     if graph.nodes and (last := graph.nodes[-1]).error:
         # The rest of the pass never ran, so nothing can be said of what it would have used.
-        found = [_error(reach, last), *non_finite.find(reach)]
+        found = [_error(reach, last, context), *non_finite.find(reach)]
     else:
         families = (non_finite, broadcasting, gradients, modules, devices)
         found = [finding for family in families for finding in family.find(reach)]
     return tuple(sorted(found, key=lambda finding: finding.severity != "warning"))
 
 
-def _error(reach: Reach, last: Node) -> Finding:
+def _error(reach: Reach, last: Node, context: Context) -> Finding:
     """An error in a measured backward pass is placed at the op whose backward pass it was."""
     for node, step in zip(reach.graph.nodes, reach.steps, strict=True):
         if step.measurement and (function := step.measurement.raised_in_backward):
             message = f"{last.error}\nIt came from the backward pass of {node.op} ({function})."
             return Finding("error", place(node), message, (node.id, last.id))
-    return Finding("error", place(last), last.error, (last.id,))
+    message = f"{last.error}\n{_LATE}" if context.error_is_late else last.error
+    return Finding("error", place(last), message, (last.id,))

@@ -21,6 +21,7 @@ class Context:
     Attributes:
         has_gradients: The model was called with gradients on.
         is_evaluation: A trainer ran it to validate, test or predict.
+        error_is_late: A GPU raised the pass's error, perhaps long after the op that caused it.
         loss_scale: The factor by which a gradient scaler multiplied the loss.
         got_gradient: Whether the real backward pass gave a gradient, by parameter, where known.
         optimized: The parameters that the run's optimizers hold, if all of those are known.
@@ -31,6 +32,7 @@ class Context:
 
     has_gradients: bool = False
     is_evaluation: bool = False
+    error_is_late: bool = False
     loss_scale: float = 1.0
     got_gradient: dict[str, bool] = field(default_factory=dict)
     optimized: set[str] | None = None

@@ -11,6 +11,7 @@ from torch import nn
 from graph_logger.errors import RecordingError
 from graph_logger.graph import Finding, Graph
 from graph_logger.integrations.watch import Symptom, part_of_update
+from graph_logger.recorder.device_errors import has_stopped_device
 from graph_logger.recorder.messages import gist, shareable_text
 from graph_logger.recorder.own_pass import PassRefusedError, StepCall, graph_without_pass, replay
 
@@ -31,6 +32,8 @@ class Diagnosis(NamedTuple):
 def diagnose(model: nn.Module, symptom: Symptom, optimizers: Iterable[Any]) -> Diagnosis:
     """Replay the suspected micro-batches in order, until one fails."""
     last = symptom.calls[-1]
+    if has_stopped_device(symptom.error):  # A replay would fail at its first op, and blame that.
+        return _without_replay(model, symptom, "the GPU runs nothing after such an error")
     if isinstance(symptom.error, torch.OutOfMemoryError):  # Its frames hold the activations.
         traceback.clear_frames(symptom.error.__traceback__)
     for call in symptom.calls:
@@ -44,7 +47,7 @@ def diagnose(model: nn.Module, symptom: Symptom, optimizers: Iterable[Any]) -> D
             )
         except PassRefusedError as refusal:
             return _without_replay(model, symptom, refusal.reason)
-        except (RecordingError, RuntimeError) as error:  # A GPU may be unusable after its error.
+        except (RecordingError, RuntimeError) as error:
             return _without_replay(model, symptom, f"that failed with {_quoted(error)}")
         graph.occasion = call.occasion
         if symptom.place == "weights":

@@ -14,6 +14,7 @@ from graph_logger.integrations import ranks
 from graph_logger.integrations.diagnosis import describe, diagnose
 from graph_logger.integrations.reporting import Reporter, announcement
 from graph_logger.integrations.watch import Symptom, Watch
+from graph_logger.recorder.device_errors import has_stopped_device
 from graph_logger.recorder.inventory import Inventory
 from graph_logger.recorder.isolation import is_distributed
 from graph_logger.recorder.measuring.ranges import coarsen_ranges
@@ -214,9 +215,12 @@ class Monitor:
                 if self._watch is None:
                     self._watch = Watch(self._run.model, self._examine)
                 action(self._watch)
-            except Exception:
+            except Exception as error:
                 self._gave_up = True  # One warning, not one for each step.
-                raise
+                if self._watch is None or not has_stopped_device(error):
+                    raise
+                # The step's own error, which its next use of the device will raise again.
+                self._watch.on_error(error)
 
     def _examine(self, symptom: Symptom) -> bool:
         """Replay and report. Returns whether this was a failure, which ends the watch."""

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from graph_logger.integrations.finiteness import non_finite, suspects
 from graph_logger.recorder import compat
+from graph_logger.recorder.device_errors import has_stopped_device
 from graph_logger.recorder.inventory import Inventory
 from graph_logger.recorder.module_hooks import loss_in
 from graph_logger.recorder.own_pass import StepCall
@@ -136,7 +137,8 @@ class Watch:
             self._report(Symptom("unused", culprits, unused, error))
         elif self.running is not None:
             self._report(Symptom("error", [self.running], error=error))
-        elif self._calls and part_of_update(error):  # Such as a schedule at the end of an epoch.
+        # Between steps, a schedule may raise at the end of an epoch, and a GPU reports late.
+        elif self._calls and (part_of_update(error) or has_stopped_device(error)):
             self._report(Symptom("error", self._calls[-1:], error=error))
 
     def _check(

@@ -107,6 +107,8 @@ class OpMode(TorchFunctionMode):
                     result = func(*args, **(kwargs or {}))
             else:
                 result = func(*args, **kwargs) if kwargs else func(*args)
+            if timing is not None:
+                timing.wait()
         except Exception as error:
             tracer.safely(self._failures.note, error, step, op.name, (args, kwargs))
             raise

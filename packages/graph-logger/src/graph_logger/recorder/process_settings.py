@@ -45,6 +45,7 @@ def _set_environment(saved: dict[str, str]) -> None:
     os.environ.update(saved)
 
 
+_MATMUL_PRECISION: _Setting = torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
 _SETTINGS: list[_Setting] = [
     (gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable()),
     (os.getcwd, os.chdir),
@@ -53,7 +54,7 @@ _SETTINGS: list[_Setting] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, _set_default_device),
     (torch.get_num_threads, torch.set_num_threads),
-    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    _MATMUL_PRECISION,
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (_determinism, _set_determinism),
     (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
@@ -70,11 +71,12 @@ _SETTINGS: list[_Setting] = [
     _attribute(torch.backends.mkldnn, "enabled"),
 ]
 # Newer versions of PyTorch choose TF32 through this attribute.
-_SETTINGS += [
+_PRECISIONS = [
     _attribute(owner, "fp32_precision")
     for owner in (cuda.matmul, getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None))
     if hasattr(owner, "fp32_precision")
 ]
+_SETTINGS += _PRECISIONS
 
 
 @contextmanager
@@ -85,6 +87,24 @@ def process_settings_kept() -> Iterator[None]:
             # The folder may be gone, and PyTorch's older TF32 flags raise once a newer one is set.
             with suppress(OSError, RuntimeError):
                 stack.callback(_restore, read, write, read())
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Have a GPU compute float32 in full during the block."""
+    older = [(_MATMUL_PRECISION, "highest"), (_attribute(cudnn, "allow_tf32"), False)]
+    with ExitStack() as stack:
+        for read, write in _PRECISIONS:  # The older flags write to these too.
+            stack.callback(_restore, read, write, read())
+        for (read, write), full in older:
+            with suppress(RuntimeError):
+                if read() != full:
+                    stack.callback(write, read())
+                    write(full)
+        for read, write in _PRECISIONS:
+            if read() == "tf32":
+                write("ieee")
         yield
 
 

@@ -1,5 +1,6 @@
 """`Recorder`: one recording, from installing its hooks to the finished graph."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from graph_logger.graph import Graph
 from graph_logger.recorder import compat
 from graph_logger.recorder.build import build_graph
 from graph_logger.recorder.conditions import Conditions
+from graph_logger.recorder.device_errors import has_stopped_device
 from graph_logger.recorder.failures import Failures
 from graph_logger.recorder.gradients import GradientReceipts
 from graph_logger.recorder.inventory import Inventory
@@ -181,6 +183,8 @@ class Recorder:
     def _end_at(self, error: BaseException | None) -> None:
         if error is not None and not self._has_failed:
             self._has_failed = True
+            is_prompt = self._meter is not None or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+            self.context.error_is_late = not is_prompt and has_stopped_device(error)
             self._tracer.safely(self._failures.add_step, error)
 
     def add_optimizers(self, optimizers: Iterable[Any]) -> None:

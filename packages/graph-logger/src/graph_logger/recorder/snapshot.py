@@ -11,10 +11,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cudnn
 from torch.nn.parameter import is_lazy
 
 from graph_logger.recorder import compat
-from graph_logger.recorder.conditions import generators_kept
+from graph_logger.recorder.generators import generators_kept
 from graph_logger.recorder.inventory import MODULE_MACHINERY, Inventory
 from graph_logger.recorder.objects import SavedObjects
 from graph_logger.recorder.ops import flat_tensors
@@ -191,6 +192,9 @@ class Snapshot:
         self._save_hooks(compat.hook_tables(attributes))
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # Its first pass changes its class.
             self._undo.callback(setattr, module, "__class__", type(module))
+        if _has_cudnn_dropout(module):
+            self._undo.callback(setattr, cudnn, "enabled", cudnn.enabled)
+            cudnn.enabled = False
         if isinstance(children, dict):
             objects.save_table(children)
             objects.save_table(buffers)
@@ -256,6 +260,12 @@ class Snapshot:
         ) and tensor.is_leaf:
             self._undo.callback(partial(_restore_leaf, tensor, tensor.requires_grad, tensor.grad))
             tensor.grad = None
+
+
+def _has_cudnn_dropout(module: nn.Module) -> bool:
+    """That dropout has a generator of its own, whose state can be neither read nor put back."""
+    is_dropping = isinstance(module, nn.RNNBase) and module.dropout > 0
+    return is_dropping and any(parameter.is_cuda for parameter in module.parameters())
 
 
 def _restore_leaf(tensor: Tensor, requires_grad: bool, gradient: Tensor | None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from graph_logger.errors import ArgumentError, ArgumentTypeError
 from graph_logger.graph import Graph
-from graph_logger.recorder.conditions import generators_kept
+from graph_logger.recorder.generators import generators_kept
 from graph_logger.trackers import comet, folder, lightning, mlflow, tensorboard, wandb
 from graph_logger.trackers.bundle import Bundle
 

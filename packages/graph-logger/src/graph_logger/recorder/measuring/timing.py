@@ -1,6 +1,7 @@
 """Times one op or autograd node, less what runs inside it, and gives it the memory it allocates."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -29,9 +30,14 @@ class Clock:
 
     def now(self) -> float:
         """The time, once every device in use has done all that it was given."""
+        with suppress(RuntimeError):  # A device's error lasts, and the step's next op raises it.
+            self.wait()
+        return perf_counter()
+
+    def wait(self) -> None:
+        """Wait for the devices in use, and raise the error that one has stopped at."""
         for device in self._accelerators:
             torch.accelerator.synchronize(device)
-        return perf_counter()
 
     def pause(self) -> None:
         """Stop counting for the innermost timing, as while the recorder works."""
@@ -68,6 +74,10 @@ class Timing:
             self._inputs = []
         clock.open.append(self)
         clock.resume()
+
+    def wait(self) -> None:
+        """Have a kernel's error raised at its own op."""
+        self._clock.wait()
 
     def stop(self) -> None:
         """End the timing. The one around it goes on at the next `Clock.resume`."""
