@@ -179,6 +179,13 @@ def digest(model):
     return hashlib.sha256(repr((wiring, weights)).encode()).hexdigest()[:16]
 
 
+def weights_digest(model):
+    """Of the integer weights alone."""
+    arrays = map(numpy_helper.to_array, model.graph.initializer)
+    weights = sorted(a.tobytes() for a in arrays if a.dtype.itemsize < 4 and a.ndim > 1)
+    return hashlib.sha256(b"".join(weights)).hexdigest()[:16]
+
+
 def assert_standard(model):
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in nodes(model)} == {""}

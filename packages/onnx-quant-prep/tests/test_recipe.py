@@ -7,7 +7,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import conv_net, digest, fragile, mlp, normal, op_types, parse, sqnr
+from builders import (
+    conv_net,
+    decibels,
+    digest,
+    fragile,
+    mlp,
+    normal,
+    op_types,
+    parse,
+    run,
+    sqnr,
+    weight,
+    weights_digest,
+)
 from onnx import numpy_helper
 
 from onnx_quant_prep import InputError, TargetNotMetError, quantize
@@ -63,14 +76,15 @@ def test_a_recipe_edited_by_hand(recipe):
     edit(recipe, lambda r: r.update(version="1", format=" Integer "))
     assert quantize(mlp(), recipe=recipe).float_nodes == {"first": "not in the recipe"}
     edit(recipe, lambda r: r["nodes"].update(first={"mode": "static", "alpha": 0.7}))
+    edit(recipe, lambda r: r.update(version=7))
     assert quantize(mlp(), X, recipe=recipe).quantized_nodes["first"] == "static, α=0.7"
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda r: r.update(version=7), "version 7.*Upgrade"),
-        (lambda r: r.pop("version"), "version None.*Set it to 6"),
+        (lambda r: r.update(version=8), "version 8.*Upgrade"),
+        (lambda r: r.pop("version"), "version None.*Set it to 7"),
         (lambda r: r.update(min_sqnr="N/A"), "'min_sqnr' is 'N/A', not a finite number"),
         (lambda r: r.pop("kind"), "is not a recipe"),
         (lambda r: r.pop("format"), "'format' is missing"),
@@ -137,8 +151,8 @@ def frozen_model():
 def test_the_frozen_recipe():
     result = quantize(frozen_model(), recipe=FROZEN / "recipe-v1.json")
     assert result.quantized_nodes == {
-        **{"words": "int8", "places": "float16", "conv": "static, α=0.5", "narrow": "dynamic"},
-        **{"dynamic": "dynamic, α=0.8", "rowwise": "per-row", "static": "static, α=0.5"},
+        **{"words": "int8", "places": "float16", "conv": "static, α=0.5", "narrow": "weight-only"},
+        **{"dynamic": "per-row, α=0.8", "rowwise": "per-row", "static": "per-row, α=0.5"},
     }
     assert op_types(result.model)["conv"] == "QLinearConv"
     ids = np.arange(8 * 128).reshape(8, 32, 4) ** 2 % 37
@@ -147,26 +161,33 @@ def test_the_frozen_recipe():
 
 def test_the_frozen_recipe_with_float_channels():
     result = quantize(frozen_model(), recipe=FROZEN / "recipe-v1-float-channels.json")
-    assert result.quantized_nodes == {"dynamic": "dynamic, 2 float channels"}
+    assert result.quantized_nodes == {"dynamic": "per-row, 2 float channels"}
     assert [0, 27] in [numpy_helper.to_array(t).tolist() for t in result.model.graph.initializer]
     ids = np.arange(8 * 128).reshape(8, 32, 4) ** 2 % 37
     assert sqnr(frozen_model(), result.model, ids=ids) > 35
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
+    ("name", "weights", "sqnr_then"),
     [
-        ("v1", "26aa501a40bbb58f"),
-        ("v1-float-channels", "fb6dc0c5aaa631cb"),
-        ("v2", "16b285b9b3d2817f"),
+        ("v1", "7bf88617f073fbcb", 34.2),
+        ("v1-float-channels", "5d6898baa6ce197c", 40.3),
+        ("v2", "32bd651cf81c6a6f", 29.1),
     ],
 )
-def test_a_frozen_recipe_gives_the_model_that_its_release_gave(name, expected, tmp_path):
-    result = quantize(frozen_model(), recipe=FROZEN / f"recipe-{name}.json")
-    assert digest(result.model) == expected
+def test_a_migrated_recipe_keeps_its_weights_and_its_accuracy(name, weights, sqnr_then, tmp_path):
+    """The figures are those of the model that the file's own release gave."""
+    path = FROZEN / f"recipe-{name}.json"
+    result = quantize(frozen_model(), recipe=path)
+    ids = np.arange(8 * 128).reshape(8, 32, 4) ** 2 % 37
+    assert sqnr(frozen_model(), result.model, ids=ids) > sqnr_then - 0.1
     assert ("no checksum" in str(result)) == name.startswith("v1")
     result.save_recipe(tmp_path / "again.json")
     assert quantize(frozen_model(), recipe=tmp_path / "again.json").model == result.model
+    if name != "v2":  # Its rows were always independent.
+        result = quantize(frozen_model(), recipe=path, batch_independent=False)
+        assert result.quantized_nodes["dynamic"].startswith("dynamic")
+    assert weights_digest(result.model) == weights
 
 
 @pytest.mark.parametrize("key", ["divisor", "output_reach", "spread", "loadings"])
@@ -208,31 +229,26 @@ def pooled_model():
     )
 
 
-def test_the_frozen_recipe_with_an_integer_pool():
-    result = quantize(pooled_model(), recipe=FROZEN / "recipe-v3-integer-pool.json")
-    assert digest(result.model) == "82765eeea980d5d0"
-    assert sqnr(pooled_model(), result.model, x=normal(8, 8, 8, 8)) > 30
-
-
-def test_the_frozen_recipe_with_guards(tmp_path):
-    frozen = Path(shutil.copy(FROZEN / "recipe-v4.json", tmp_path))
-    result = quantize(pooled_model(), recipe=frozen)
-    assert digest(result.model) == "c4e60f9f492d9c0b"
-    assert sqnr(pooled_model(), result.model, x=normal(8, 8, 8, 8) * 10) > 30
-    assert is_sealed(frozen)
-
-
-def test_the_frozen_qdq_recipe_of_version_4(tmp_path):
-    result = quantize(pooled_model(), recipe=FROZEN / "recipe-v4-qdq.json")
-    assert digest(result.model) == "d4f8c25c3955c80d"
+@pytest.mark.parametrize(
+    ("name", "weights", "sqnr_then"),
+    [
+        ("v3-integer-pool", "16b61205d895bd2c", 38.6),
+        ("v4", "16b61205d895bd2c", 38.7),
+        ("v4-qdq", "d954da1e24a93491", 39.6),
+        ("v5", "16b61205d895bd2c", 37.4),
+    ],
+)
+def test_a_frozen_static_grid_takes_rows_of_any_size(name, weights, sqnr_then, tmp_path):
+    path = FROZEN / f"recipe-{name}.json"
+    result = quantize(pooled_model(), recipe=path)
+    assert weights_digest(result.model) == weights
+    assert ("earlier version" in str(result)) == (name != "v5")
+    assert is_sealed(path) == (name != "v3-integer-pool")
+    for size in 0.01, 1, 3, 10:
+        x = normal(8, 8, 8, 8) * size
+        assert sqnr(pooled_model(), result.model, x=x) > sqnr_then - 0.1
     result.save_recipe(tmp_path / "again.json")
     assert quantize(pooled_model(), recipe=tmp_path / "again.json").model == result.model
-
-
-def test_the_frozen_recipe_that_checks_every_grid():
-    result = quantize(pooled_model(), recipe=FROZEN / "recipe-v5.json")
-    assert digest(result.model) == "4a6a59e32ec40779"
-    assert sqnr(pooled_model(), result.model, x=normal(8, 8, 8, 8) * 10) > 30
 
 
 def test_the_frozen_recipe_with_positive_axes(tmp_path):
@@ -242,17 +258,85 @@ def test_the_frozen_recipe_with_positive_axes(tmp_path):
 
     path = Path(shutil.copy(FROZEN / "recipe-v6.json", tmp_path))
     model = quantize(frozen_model(), recipe=path).model
-    assert digest(model) == "6f8a661ce71de407"
+    assert weights_digest(model) == "00fa0677dff1b71c"
     assert [-1] not in axes(model)
     edit(path, lambda recipe: (recipe.update(version=5), recipe.pop("positive_axes")))
     assert [-1] in axes(quantize(frozen_model(), recipe=path).model)
 
 
-@pytest.mark.parametrize("name", ["v3-integer-pool", "v4", "v4-qdq"])
-def test_an_earlier_recipe_can_be_given_the_checks(name, tmp_path):
-    path = Path(shutil.copy(FROZEN / f"recipe-{name}.json", tmp_path))
-    assert '"every_grid": true' in str(quantize(pooled_model(), recipe=path).notes)
-    edit(path, lambda recipe: recipe.update(guarded=True, every_grid=True))
-    checked = quantize(pooled_model(), recipe=path)
-    assert not checked.notes
-    assert sqnr(pooled_model(), checked.model, x=normal(8, 8, 8, 8) * 10) > 30
+def test_the_frozen_recipe_with_own_zero_points():
+    model = quantize(frozen_model(), recipe=FROZEN / "recipe-v7.json").model
+    assert digest(model) == "8977afa03738465b"
+    assert model == quantize(frozen_model(), recipe=FROZEN / "recipe-v1.json").model
+
+
+def earlier_recipe(path, model, x, mode):
+    """One of version 2, with all nodes in one mode, and the model that it used to give."""
+    quantize(model, x, min_sqnr=10, save_recipe=path)
+    weighted = (node for node in model.graph.node if node.op_type in ("MatMul", "Gemm", "Conv"))
+    nodes = {node.name: {"mode": mode} for node in weighted}
+    edit(path, lambda r: r.update(nodes=nodes, guarded=False, batch_independent=False))
+    earlier = quantize(model, x, recipe=path, save_recipe=path.with_name("earlier.json"))
+    path = path.with_name("earlier.json")
+    edit(path, lambda r: (r.update(version=2), r.pop("guarded"), r.pop("positive_axes")))
+    return path, earlier.model
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("mode", ["static", "dynamic", "per-row"])
+@pytest.mark.parametrize("shift", [0, 3, -3])
+def test_a_migrated_product_is_as_accurate_and_right_for_each_row(mode, shift, tmp_path):
+    """A shifted input is lopsided, so a symmetric grid would be coarser than the earlier one."""
+    path, earlier = earlier_recipe(tmp_path / "r.json", mlp(), X + shift, mode)
+    migrated = quantize(mlp(), recipe=path).model
+    x = normal(64, 64, seed=1) + shift
+    assert sqnr(mlp(), migrated, x=x) > sqnr(mlp(), earlier, x=x) - 0.2
+    (usual,) = run(migrated, x=x)
+    x[0] *= 1000
+    x[1] = 0
+    x[2, 5] = np.nan
+    x[3, 5] = -np.inf
+    (expected,), (actual,) = run(mlp(), x=x), run(migrated, x=x)
+    assert decibels(expected[0], actual[0]) > 30
+    np.testing.assert_allclose(actual[1], run(earlier, x=x[1:2])[0][0], atol=0.05)
+    assert not np.isfinite(actual[2:4]).any()
+    np.testing.assert_array_equal(actual[4:], usual[4:])
+    assert run(migrated, x=x[:0])[0].shape == (0, 16)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_migrated_dynamic_conv_has_independent_rows(groups, tmp_path):
+    model = parse(
+        f"(float[n, 32, 8] x) => (float[n, 64, 6] y) {{ [one] y = Conv<group = {groups}>(x, w) }}",
+        w=weight(64, 32 // groups, 3),
+    )
+    x = normal(64, 32, 8)
+    path, earlier = earlier_recipe(tmp_path / "r.json", model, x, "dynamic")
+    migrated = quantize(model, recipe=path).model
+    assert sqnr(model, migrated, x=x) >= sqnr(model, earlier, x=x)
+    x[0] *= 1000
+    assert min(map(decibels, run(model, x=x)[0], run(migrated, x=x)[0])) > 35
+
+
+def test_a_migrated_conv_on_raw_pixels_stays_in_float(tmp_path):
+    model = parse(
+        """(float[n, 3, 8, 8] x) => (float[n, 64, 4, 4] y) {
+            [one] a = Conv(x, w)  b = Relu(a)  [two] y = Conv(b, v)
+        }""",
+        w=weight(32, 3, 3, 3),
+        v=weight(64, 32, 3, 3),
+    )
+    path, _ = earlier_recipe(tmp_path / "r.json", model, normal(64, 3, 8, 8), "static")
+    assert "raw pixels" in quantize(model, recipe=path).float_nodes["one"]
+    edit(path, lambda r: r["nodes"].pop("two"))
+    with pytest.raises(TargetNotMetError, match="raw pixels"):
+        quantize(model, recipe=path)
+
+
+def test_a_recipe_whose_checks_were_turned_off_stays_so(tmp_path):
+    path = Path(shutil.copy(FROZEN / "recipe-v5.json", tmp_path))
+    edit(path, lambda r: r.update(guarded=False))
+    quantize(pooled_model(), recipe=path, save_recipe=tmp_path / "again.json")
+    result = quantize(pooled_model(), recipe=tmp_path / "again.json")
+    assert "If" not in op_types(result.model).values()
+    assert '"guarded" to false' in str(result.notes)

@@ -142,7 +142,8 @@ def quantize(
         (['layer'], True)
     """
     options = Options.among(locals())
-    stored = None if recipe is None else read_recipe(Path(recipe))
+    may_share_grids = batch_independent is False
+    stored = None if recipe is None else read_recipe(Path(recipe), may_share_grids=may_share_grids)
     settings = options.settings(stored)
     if data is None and stored is None:
         raise InputError("quantizing needs samples, or a recipe to repeat.")

@@ -34,6 +34,8 @@ from onnx_quant_prep.rewrite.scheme import OutputFormat, Plan
 from onnx_quant_prep.runtime.memory import free_dropped_models
 from onnx_quant_prep.search import Goal, Outcome, search
 from onnx_quant_prep.search.costs import fallback_share, is_estimated, time_models
+from onnx_quant_prep.search.migration import MIGRATED, migrate
+from onnx_quant_prep.search.options import RAW_INPUT
 from onnx_quant_prep.search.ordering import Objective
 from onnx_quant_prep.search.outcome import FINAL_TIMING_SECONDS, fallback_note, nothing_to_quantize
 from onnx_quant_prep.search.records import NodeReport
@@ -129,6 +131,8 @@ class Job:
         plan = recipe.plan
         output_format = recipe.output_format
         candidates = subject.candidates
+        if recipe.earlier_format is not None:
+            plan = migrate(plan, recipe.earlier_format, output_format, candidates)
         check_fit(plan, output_format, candidates)
         calibrated = recipe.belongs_to(self._weights) and all(
             is_complete(node, plan[node.name], output_format)
@@ -136,7 +140,8 @@ class Job:
             if node.name in plan
         )
         proven = not recipe.rewrites or recipe.proof == proof_digest(self._model, recipe.rewrites)
-        nodes = recipe_reports(plan, recipe.reasons, candidates)
+        left_out = dict.fromkeys(recipe.plan.keys() - plan.keys(), RAW_INPUT)
+        nodes = recipe_reports(plan, recipe.reasons | left_out, candidates)
         if data is None:
             if not calibrated:
                 raise InputError(
@@ -149,6 +154,8 @@ class Job:
                     "Give samples, and they are proven afresh."
                 )
             result = self._result(subject, plan, nodes, output_format)
+            if recipe.earlier_format is not None:
+                result.notes.append(MIGRATED)
             if not recipe.checked:
                 result.notes.append(
                     "The recipe is of version 1, which has no checksum, so damage to it would not "
@@ -167,9 +174,7 @@ class Job:
             score = evaluator.on_held_out_rows(result._model)
             if not evaluator.target.met_by(score, with_margin=False):
                 raise evaluator.target.miss(score, "by this recipe")
-            # A language model's recipe holds for its own weights as it was confirmed.
-            is_settled = calibrated and samples.step == "token"
-            long_stream = None if is_settled else evaluator.on_long_stream(result._model)
+            long_stream = evaluator.on_long_stream(result._model)
             if long_stream and long_stream.headroom(evaluator.target, with_margin=False) < 0:
                 raise long_stream.miss(evaluator.target, "by this recipe")
             require_enough_for_metric(evaluator, score)
@@ -182,6 +187,8 @@ class Job:
             self._measure(result, evaluator, score)
         if not calibrated:
             result.notes.append("The recipe was calibrated afresh for these weights.")
+        elif recipe.earlier_format is not None:
+            result.notes.append(MIGRATED)
         return result
 
     def _samples(self, data: Data | Samples) -> Samples:
@@ -311,7 +318,7 @@ class Job:
 
 
 def _format_notes(plan: Plan, output_format: OutputFormat) -> Iterator[str]:
-    """What an option, or a recipe of an earlier version, has given up."""
+    """What an option has given up."""
     if any(output_format.depends_on_batch(scheme) for scheme in plan.values()):
         yield (
             "The rows of a batch share a grid in this model, so one extreme row spoils the others. "
@@ -319,13 +326,8 @@ def _format_notes(plan: Plan, output_format: OutputFormat) -> Iterator[str]:
         )
     if not output_format.guarded:
         yield (
-            "This recipe's model does not check for NaN or for values beyond its grids. Search "
-            'again, or add "guarded": true and "every_grid": true to the recipe.'
-        )
-    elif not output_format.every_grid and any(each.mode == "static" for each in plan.values()):
-        yield (
-            "This recipe gives the model that it gave before, which checks only its first grids "
-            'for values beyond them. Search again, or add "every_grid": true to the recipe.'
+            'The recipe sets "guarded" to false, so this model does not check for NaN or for '
+            "values beyond its grids."
         )
 
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -25,20 +25,13 @@ from onnx_quant_prep.simplify.simplifier import Rewrite
 from onnx_quant_prep.simplify.stored import read_rewrite, write_rewrite
 
 KIND = "onnx-quant-prep recipe"
-VERSION = 6
-_SWITCHES = (
-    "assume_vnni",
-    "split_norms",
-    "batch_independent",
-    "guarded",
-    "every_grid",
-    "positive_axes",
-)
+VERSION = 7
+_SWITCHES = ("assume_vnni", "split_norms", "batch_independent", "guarded", "positive_axes")
 _LIMITS = ("min_sqnr", "min_agreement", "max_kl", "min_cosine")
 _KEYS = ("kind", "version", "format", *_SWITCHES, *_LIMITS, "outputs", "weights", "float", "nodes")
-_LATER_KEYS = ("rewrites", "proof", "seal")
+_LATER_KEYS = ("rewrites", "proof", "seal", "every_grid")
 _VECTORS = ("divisor", "mean", "output_reach", "spread")
-_NODE_SWITCHES = ("full_range", "integer_sum", "integer_pool")
+_NODE_SWITCHES = ("full_range", "integer_sum", "integer_pool", "own_zero_point")
 _CALIBRATION = ("full_range", "input_range", *_VECTORS, "loadings")
 _NODE_KEYS = (
     "mode",
@@ -47,6 +40,7 @@ _NODE_KEYS = (
     "integer_sum",
     "integer_pool",
     "zero_point",
+    "own_zero_point",
     *_CALIBRATION,
 )
 
@@ -56,7 +50,8 @@ class Recipe:
     """`weights` identifies the weights that the calibration belongs to.
 
     `checked` is false for a file of version 1, whose calibration has no checksum. `proof`
-    identifies the graph on which the `rewrites` were found to be exact.
+    identifies the graph on which the `rewrites` were found to be exact. `earlier_format` is
+    the file's own format, if the plan must be migrated from that to `output_format`.
     """
 
     output_format: OutputFormat
@@ -67,6 +62,7 @@ class Recipe:
     checked: bool = True
     rewrites: tuple[Rewrite, ...] = ()
     proof: str | None = None
+    earlier_format: OutputFormat | None = None
 
     @property
     def skip_padding(self) -> bool:
@@ -113,18 +109,19 @@ def fingerprint(model: Model) -> str:
     return "+".join(parts)
 
 
-def read_recipe(path: Path) -> Recipe:
+def read_recipe(path: Path, *, may_share_grids: bool = False) -> Recipe:
+    """`may_share_grids` keeps the batches' grids of a file from when those were the default."""
     document = read_document(path)
     if not isinstance(document, dict) or document.get("kind") != KIND:
         raise InputError(f"{path} is not a recipe. `quantize --save-recipe` writes one.")
     version = str(document.get("version")).strip()
     checked = version != "1"
-    if version not in ("1", "2", "3", "4", "5"):
+    if version not in ("1", "2", "3", "4", "5", "6"):
         check_version(document.get("version"), VERSION, path)
     where = "at its top"
     try:
         _check_keys(document, _KEYS + _LATER_KEYS)
-        # An earlier version's model has none of what a later one added.
+        # An earlier version has none of the switches that a later one added.
         switches = dict.fromkeys(_SWITCHES[1:], False) | document
         output_format = OutputFormat(
             _one_of(document, "format", get_args(Format)),
@@ -134,6 +131,10 @@ def read_recipe(path: Path) -> Recipe:
         recipe = Recipe(
             output_format, _read_target(document), document["weights"], {}, reasons, checked
         )
+        # Versions 5 and 6 lack `every_grid` only if they are an earlier recipe, saved again.
+        if version != str(VERSION) and not document.get("every_grid"):
+            recipe.earlier_format = output_format
+            recipe.output_format = _with_checks(output_format, may_share_grids=may_share_grids)
         where = "in its rewrites"
         recipe.rewrites = tuple(map(read_rewrite, document.get("rewrites", [])))
         recipe.proof = document.get("proof")
@@ -147,6 +148,13 @@ def read_recipe(path: Path) -> Recipe:
         problem = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"the recipe {path} is damaged {where}: {problem}.") from error
     return recipe
+
+
+def _with_checks(earlier: OutputFormat, *, may_share_grids: bool) -> OutputFormat:
+    """A guarded file shares grids only if its user asked for that."""
+    is_sharing_wanted = earlier.guarded or may_share_grids
+    independent = earlier.batch_independent or not is_sharing_wanted
+    return replace(earlier, batch_independent=independent, guarded=True, positive_axes=True)
 
 
 def _read_target(document: dict[str, Any]) -> Target:

@@ -101,6 +101,15 @@ def test_a_language_model_meets_its_target_in_a_long_context(
     assert f"at the end of texts of {tested} tokens" in " ".join(result.notes)
 
 
+def test_a_recipe_is_checked_in_a_long_context_too(tmp_path):
+    model = loud_from(768, 1024)
+    options = {"tokenizer": save_tokenizer(tmp_path), "min_agreement": 0.85}
+    # All these lines together end before the loud positions.
+    quantize(model, lines(48), **options, save_recipe=tmp_path / "r.json")
+    with pytest.raises(TargetNotMetError, match=r"long context.*by this recipe"):
+        quantize(model, lines(160), **options, recipe=tmp_path / "r.json")
+
+
 def test_lines_that_share_a_long_prompt_are_no_repeats(tmp_path):
     prompt = " ".join(lines(40))
     texts = [f"{prompt} {line}" for line in lines(6, seed=1)]

@@ -1,4 +1,4 @@
-"""Rows that are NaN, or far beyond the samples, get the float model's answer."""
+"""Rows that are NaN, or far larger or smaller than the samples, get the float model's answer."""
 
 import numpy as np
 import pytest
@@ -19,6 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnx_quant_prep import quantize
+from onnx_quant_prep.rewrite.fallback import misfit_probe
 
 pytestmark = pytest.mark.quick
 
@@ -93,6 +94,37 @@ def test_a_row_beyond_the_grids_is_right_and_leaves_the_others_alone(name):
     for value in np.nan, np.inf:
         np.testing.assert_array_equal(*assert_not_finite_like_float(model, quantized, shape, value))
     assert quantized.ByteSize() < model.ByteSize() / 1.7
+
+
+@pytest.mark.parametrize("format", ["integer", "qdq"])
+@pytest.mark.parametrize("size", [0.03, 0.001, -0.01])
+def test_a_faint_row_is_not_rounded_to_zero(size, format):
+    """The norm makes the float model's answer the same at any loudness."""
+    model = parse(
+        """(float[n, 32, 8] x) => (float[n, 32, 6] y) {
+            a = Conv(x, w)  y = LpNormalization<axis = 1>(a)
+        }""",
+        w=weight(32, 32, 3),
+    )
+    quantized = forced(model, [{"x": normal(64, 32, 8)}], "static", 0.5, format)
+    x = normal(4, 32, 8, seed=1)
+    (usual,) = run(quantized, x=x)
+    x[2] *= size
+    (actual,) = run(quantized, x=x)
+    assert decibels(run(model, x=x)[0][2], actual[2]) > 30
+    np.testing.assert_array_equal(np.delete(actual, 2, 0), np.delete(usual, 2, 0))
+
+
+@pytest.mark.parametrize("first", ["Relu", "Identity"])
+def test_a_row_of_zeros_or_of_negative_values_is_not_faint(first):
+    model = parse(
+        f"(float[n, 32, 8] x) => (float[n, 32, 6] y) {{ a = {first}(x)  y = Conv(a, w) }}",
+        w=weight(32, 32, 3),
+    )
+    x = normal(64, 32, 8)
+    probe = misfit_probe(quantize(model, x, min_sqnr=20)._model).to_proto()
+    rows = np.stack([x[0], x[0] * 0, np.minimum(x[0], 0.01 * (first != "Relu")), x[0] / 100])
+    assert run(probe, x=rows)[0].ravel().tolist() == [False, False, False, True]
 
 
 def test_a_search_guards_its_integer_sums():
@@ -205,7 +237,7 @@ def test_values_at_a_clips_ceiling_are_no_misfits():
 def test_the_speed_allows_for_held_out_rows_that_take_the_fallback(tmp_path):
     quantize(conv_net(), normal(64, 16, 6, 6), min_sqnr=20, save_recipe=tmp_path / "r.json")
     result = quantize(conv_net(), normal(64, 16, 6, 6) * 5, recipe=tmp_path / "r.json")
-    assert "100.0% of the held-out rows go beyond a static grid" in str(result)
+    assert "100.0% of the held-out rows do not fit a static grid" in str(result)
     assert result.speedup < 1
 
 

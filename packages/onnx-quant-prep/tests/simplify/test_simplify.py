@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import assert_standard, digest, op_types, parse, prepared, run, sqnr, weight
+from builders import assert_standard, op_types, parse, prepared, run, sqnr, weight, weights_digest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import numpy_helper
@@ -232,7 +232,7 @@ def test_the_frozen_recipe_with_rewrites():
     model = transformer("first", draw=pattern)
     result = quantize(model, recipe=Path(__file__).parents[1] / "frozen" / "recipe-v3.json")
     assert len(result.rewrites) == 2
-    assert digest(result.model) == "a69b412855812cd3"
+    assert weights_digest(result.model) == "c5970e02dcc0781f"
     assert sqnr(model, result.model, **batch(50)) > 20
 
 

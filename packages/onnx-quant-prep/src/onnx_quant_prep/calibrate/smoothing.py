@@ -27,7 +27,7 @@ _NOTABLE_MEAN = 0.02
 _AFTER_FEEDBACK = 0.65
 # The weight's noise is estimated on about this many of its values.
 _SAMPLED_WEIGHTS = 2**16
-# The QDQ form shrinks a row that does not fit at no cost in time, so its grids need little room.
+# The QDQ form scales each row to its grid, so its grids need little room.
 _QDQ_HEADROOM = 1.15
 # A row's grid is lopsided where the input is, as after a GELU. Some levels stay on either side.
 _ZERO_POINTS = np.array([16, 24, 32, 48, 64, 80, 96, 160, 176, 192, 208, 224, 240])
@@ -57,7 +57,7 @@ class Smoother:
         self._weight_peak = np.max([peak for peak, _ in summaries], axis=0)
         self._weight_power = np.sum([power for _, power in summaries], axis=0)
         seen = self._input
-        if output_format.format == "qdq" and output_format.never_clips:
+        if output_format.format == "qdq" and output_format.guarded:
             self._static_ends = seen.low * _QDQ_HEADROOM, seen.high * _QDQ_HEADROOM
         else:
             self._static_ends = seen.low * seen.headroom, seen.static_high

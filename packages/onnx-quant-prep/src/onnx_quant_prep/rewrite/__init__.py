@@ -14,8 +14,6 @@ from onnx_quant_prep.rewrite.flow import Flow, trace_floats
 from onnx_quant_prep.rewrite.fused import emit_attention, emit_float_attention, emit_lstm
 from onnx_quant_prep.rewrite.matmul import emit_matmul
 from onnx_quant_prep.rewrite.norms import split_norms
-from onnx_quant_prep.rewrite.recipe_v4.guards import add_fallback, prepare_refusal
-from onnx_quant_prep.rewrite.recipe_v4.spans import find_span
 from onnx_quant_prep.rewrite.scheme import OutputFormat, Plan, Scheme
 from onnx_quant_prep.rewrite.segments import Segment, find_segments
 from onnx_quant_prep.rewrite.stored import emit_table, emit_weight_only
@@ -43,18 +41,13 @@ def rewrite(
     flow = trace_floats(result.graph, nodes) if is_guarded else Flow()
     static = [node for node in present if is_guarded and plan[node.name].mode == "static"]
     blocks = integer_blocks(present, plan)
-    is_qdq = output_format.format == "qdq"
     graphs = all_graphs(result.graph)
     segments = []
-    v4_spans = []
-    if not output_format.every_grid:
-        v4_spans = [span for graph in graphs if (span := find_span(result, graph, static, flow))]
-    elif not is_qdq:
+    if output_format.format != "qdq":
         # A MatMul, and any node of the QDQ form, fits its grid to each row instead.
         checked = [node for node in static if node.kind != "matmul"]
         segments = [each for graph in graphs for each in find_segments(result, graph, checked)]
         blocks = [block for block in blocks if not segments or _lies_in_one(block, segments)]
-    v4_refusals = [prepare_refusal(span) for span in v4_spans if is_qdq]
 
     convs = ConvEmitter({node.name: plan[node.name] for node in present}, blocks)
     emit = Emitter(result, output_format, {} if cache is None else cache, flow)
@@ -68,7 +61,6 @@ def rewrite(
         "lstm": emit_lstm,
     }
     without_grids: _Emitters = {
-        "matmul": partial(emit_matmul, per_row=True),
         "conv": convs.in_float,
         "attention": emit_float_attention,
     }
@@ -90,12 +82,7 @@ def rewrite(
                     usual[node.kind](emit, node, scheme)
 
     emit_all(result.graph, is_fallback=False)
-    emit_in_float = partial(emit_all, is_fallback=True)
-    add_fallbacks(emit, segments, emit_in_float)
-    for add_refusal in v4_refusals:
-        add_refusal(emit, plan)
-    for span in [] if is_qdq else v4_spans:
-        add_fallback(emit, span, plan, emit_in_float)
+    add_fallbacks(emit, segments, partial(emit_all, is_fallback=True))
     result.pruned()
     if output_format.split_norms:
         split_norms(result)

@@ -1,7 +1,7 @@
 """Checking, in the model itself, whether each row fits a static grid.
 
 A check gives a *level* for each row, in a float tensor whose other axes have length 1. A row whose
-level reaches `FULL` may have been clipped.
+level reaches `FULL` may have been clipped, or is too faint for the grid.
 """
 
 import numpy as np
@@ -16,20 +16,31 @@ from onnx_quant_prep.select.nodes import QuantizableNode
 # One below the last code, because a clipped term of a residual sum takes the sum only that far.
 FULL = 254
 _POOL_SIZE = 8
+# A row that stays within this many steps of zero would be mostly rounding error.
+_FEWEST_STEPS = 8
 
 
 def float_level(emit: Emitter, node: QuantizableNode, scheme: Scheme, value: ir.Value) -> ir.Value:
-    """For the node's smoothed input, before it is rounded. NaN does not fit."""
+    """For the node's smoothed input, before it is rounded.
+
+    NaN does not fit, and neither does a faint row. A row of zeros is exact, and fits.
+    """
     step, zero = unsigned_grid(scheme)
     low, high = step * (np.array([-0.5, 255.5]) - zero)
     rank = 3 if node.kind == "attention" else node.weight.ndim
     # ReduceMax and ReduceMin pass over NaN. The mean does not, and NaN fails every comparison.
     peaks = [emit.reduce_rows(op, value, rank) for op in ("ReduceMax", "ReduceMean")]
-    fits = emit.op("Less", emit.op("Max", *peaks), emit.constant(high, np.float32))
+    peak = emit.op("Max", *peaks)
+    fits = emit.op("Less", peak, emit.constant(high, np.float32))
     if node.input_rectifier is None:
         lowest = emit.reduce_rows("ReduceMin", value, rank)
         fits = emit.op("And", fits, emit.op("Greater", lowest, emit.constant(low, np.float32)))
-    return emit.op("Where", fits, emit.constant(0, np.float32), emit.constant(FULL, np.float32))
+        peak = emit.op("Max", peak, emit.op("Neg", lowest))
+    nothing = emit.constant(0, np.float32)
+    is_small = emit.op("Less", peak, emit.constant(step * _FEWEST_STEPS, np.float32))
+    is_faint = emit.op("And", is_small, emit.op("Greater", peak, nothing))
+    fits = emit.op("And", fits, emit.op("Not", is_faint))
+    return emit.op("Where", fits, nothing, emit.constant(FULL, np.float32))
 
 
 def top_level(

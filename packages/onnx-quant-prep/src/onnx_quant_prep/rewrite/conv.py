@@ -181,8 +181,8 @@ def _check(
 
 def _qdq(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
     weight = emit.rounded(node, scheme)
-    # A row that is enlarged after the Conv must get its bias after that.
-    bias_comes_last = emit.output_format.never_clips
+    # A row that is scaled back after the Conv must get its bias after that.
+    bias_comes_last = emit.output_format.guarded
 
     def product(rounded: ir.Value) -> ir.Value:
         inputs = [rounded, stored_weight(emit, weight.values, weight.scale, axis=0)]

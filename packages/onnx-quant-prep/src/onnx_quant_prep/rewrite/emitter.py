@@ -155,9 +155,6 @@ class Emitter:
         node = ir.node(op_type, inputs, attributes, domain=ORT_DOMAIN, num_outputs=outputs)
         return self._add(node, self.original)
 
-    def reduce_last(self, op_type: str, value: ir.Value) -> ir.Value:
-        return self._reduce(op_type, value, [-1])
-
     def reduce_channels(self, node: QuantizableNode, op_type: str, value: ir.Value) -> ir.Value:
         """Over the last axis of a value that has the rank of the node's input."""
         return self._reduce(op_type, value, [self.ranks.get(node.input, 0) - 1])

@@ -1,4 +1,4 @@
-"""Computing a segment again in float, for the rows that one of its grids would clip."""
+"""Computing a segment again in float, for the rows that do not fit one of its grids."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,7 +19,7 @@ from onnx_quant_prep.rewrite.emitter import Emitter
 from onnx_quant_prep.rewrite.segments import Segment
 
 EmitInFloat = Callable[[ir.Graph], None]
-_MISFITS = "True for each row that a static grid would clip."
+_MISFITS = "True for each row that does not fit a static grid."
 
 
 def add_fallbacks(emit: Emitter, segments: Sequence[Segment], emit_in_float: EmitInFloat) -> None:
@@ -30,7 +30,7 @@ def add_fallbacks(emit: Emitter, segments: Sequence[Segment], emit_in_float: Emi
         for segment, fast in zip(segments, exits, strict=True)
     ]
     for segment, fast, checked in zip(segments, exits, merged, strict=True):
-        hand_on(emit, segment.graph, fast, checked)
+        _hand_on(emit, segment.graph, fast, checked)
 
 
 def misfit_probe(model: Model) -> Model | None:
@@ -61,8 +61,8 @@ def _add_fallback(
             _redo_misfits(emit, segment, fast, misfits, emit_in_float)
         else:
             _redo_batch(emit, fallback, fast, levels, emit_in_float)
-        rename(emit, fallback)
-        unchanged = branch(emit, lambda: [emit.op("Identity", value) for value in fast])
+        _rename(emit, fallback)
+        unchanged = _branch(emit, lambda: [emit.op("Identity", value) for value in fast])
         return emit.choice(any_misfit, fallback, unchanged)
 
 
@@ -81,7 +81,7 @@ def _redo_misfits(
     """The fallback computes only the rows that need it."""
     fallback = segment.copy
     readers = {name_of(value): list(value.uses()) for value in fallback.inputs}
-    read_outer_values(emit, fallback)
+    _read_outer_values(emit, fallback)
     flat = emit.constant([-1], np.int64)
     with emit.inside(fallback, at_start=True):
         rows = emit.op("Reshape", emit.op("NonZero", emit.op("Reshape", misfits, flat)), flat)
@@ -118,7 +118,7 @@ def _redo_batch(
         own_levels.append([level for node in fallback if node in before for level in levels[node]])
         if producer.op_type == "Attention" and value.index() == 1:
             caches.add(number)
-    read_outer_values(emit, fallback)
+    _read_outer_values(emit, fallback)
     with emit.inside(fallback):
         emit_in_float(fallback)
     with emit.inside(fallback):
@@ -129,7 +129,7 @@ def _redo_batch(
             fallback.outputs[number] = emit.op("Where", misfits, slow, fast[number])
 
 
-def read_outer_values(emit: Emitter, fallback: ir.Graph) -> None:
+def _read_outer_values(emit: Emitter, fallback: ir.Graph) -> None:
     """A branch has no inputs or weights of its own. It reads those of the graph around it."""
     for value in (*fallback.inputs, *fallback.initializers.values()):
         value.replace_all_uses_with(emit.value(name_of(value)))
@@ -137,14 +137,14 @@ def read_outer_values(emit: Emitter, fallback: ir.Graph) -> None:
     fallback.initializers.clear()
 
 
-def branch(emit: Emitter, outputs: Callable[[], list[ir.Value]]) -> ir.Graph:
+def _branch(emit: Emitter, outputs: Callable[[], list[ir.Value]]) -> ir.Graph:
     graph = ir.Graph([], [], nodes=[], name=emit.name("branch"))
     with emit.inside(graph):
         graph.outputs.extend(outputs())
     return graph
 
 
-def rename(emit: Emitter, fallback: ir.Graph) -> None:
+def _rename(emit: Emitter, fallback: ir.Graph) -> None:
     """Its nodes and values still have the names of those that they were copied from."""
     fallback.name = emit.name("fallback")
     for graph in all_graphs(fallback):
@@ -152,7 +152,7 @@ def rename(emit: Emitter, fallback: ir.Graph) -> None:
             item.name = emit.name("f")
 
 
-def hand_on(emit: Emitter, graph: ir.Graph, old: list[ir.Value], new: list[ir.Value]) -> None:
+def _hand_on(emit: Emitter, graph: ir.Graph, old: list[ir.Value], new: list[ir.Value]) -> None:
     """Give the new values to all readers of the old ones, but for those that they come from."""
     makers = ancestors(node for node in (value.producer() for value in new) if node is not None)
     keep_the_old = {inner for node in makers if node.graph is graph for inner in with_nested(node)}

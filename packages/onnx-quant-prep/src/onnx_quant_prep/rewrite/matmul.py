@@ -25,11 +25,9 @@ _UNIT_RANGE = (-128 / 127, 1.0)
 _INT8_ACCURACY = 4
 
 
-def emit_matmul(
-    emit: Emitter, node: QuantizableNode, scheme: Scheme, *, per_row: bool = False
-) -> None:
-    """With `per_row`, a static node's weights serve rows that have grids of their own."""
-    per_row |= scheme.mode == "static" and emit.output_format.never_clips
+def emit_matmul(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
+    """In a guarded model, a static node's weights serve rows that have grids of their own."""
+    per_row = scheme.mode == "static" and emit.output_format.guarded
     in_blocks = scheme.mode in BLOCK_BITS
     weight = emit.rounded(
         node, scheme, (lambda: round_in_blocks(node, scheme)) if in_blocks else None
@@ -46,6 +44,8 @@ def emit_matmul(
         value = on_grid(emit, value, scheme, product, partial(emit.reduce_channels, node))
     elif in_blocks:
         value = _block_product(emit, node, BLOCK_BITS[scheme.mode], value, weight)
+    elif scheme.mode == "per-row" and scheme.own_zero_point:
+        value = _own_range_product(emit, node, value, weight)
     elif scheme.mode == "per-row" or per_row:
         value = _per_row_product(emit, node, scheme, value, weight)
     else:
@@ -97,10 +97,7 @@ def _per_row_product(
     if not (has_own_grid and output_format.guarded):
         floor = emit.constant(TINY)
         bounds = [emit.op("Add" if len(bounds) == 1 else "Max", *bounds, floor)]
-    is_exposed = node.input in emit.flow.partly_nan
-    if is_exposed or (node.input_permutation and emit.flow.of([node.input])):
-        # ReduceMax passes over NaN. The mean does not, and is otherwise below the peak.
-        bounds.append(emit.reduce_channels(node, "ReduceMean", value))
+    bounds += _nan_bounds(emit, node, value)
     peak = emit.op("Max", *bounds) if len(bounds) > 1 else bounds[0]
 
     if emit.takes_single_tokens and output_format.guarded:
@@ -108,6 +105,36 @@ def _per_row_product(
     else:
         value = emit.op("Mul", value, emit.op("Reciprocal", peak))
     return emit.op("Mul", _integer_product(emit, node, scheme, value, weight), peak)
+
+
+def _own_range_product(
+    emit: Emitter, node: QuantizableNode, value: ir.Value, weight: Rounded
+) -> ir.Value:
+    """DynamicQuantizeLinear's grid, for each row.
+
+    The kernel takes one zero point for all rows, so each row's own is subtracted afterwards.
+    """
+    zero = emit.constant(0, np.float32)
+    lowest = emit.op("Min", emit.reduce_channels(node, "ReduceMin", value), zero)
+    bounds = emit.reduce_channels(node, "ReduceMax", value), *_nan_bounds(emit, node, value)
+    width = emit.op("Sub", emit.op("Max", *bounds, zero), lowest)
+    step = emit.op(
+        "Max", emit.op("Div", width, emit.constant(255, np.float32)), emit.constant(TINY)
+    )
+    start = emit.op("Round", emit.op("Div", lowest, step))
+    codes = emit.op("Sub", emit.op("Div", value, step), start)
+    product = _integer_product(emit, node, Scheme("static", input_range=(0, 255)), codes, weight)
+    sums = weight.values.reshape(node.out_channels, -1).sum(axis=1) * weight.scale
+    offset = emit.op("Mul", start, emit.constant(sums, np.float32))
+    return emit.op("Mul", emit.op("Add", product, offset), step)
+
+
+def _nan_bounds(emit: Emitter, node: QuantizableNode, value: ir.Value) -> list[ir.Value]:
+    """ReduceMax passes over NaN. The mean does not, and is otherwise below the peak."""
+    is_exposed = node.input in emit.flow.partly_nan
+    if is_exposed or (node.input_permutation and emit.flow.of([node.input])):
+        return [emit.reduce_channels(node, "ReduceMean", value)]
+    return []
 
 
 def _integer_product(

@@ -10,6 +10,9 @@ from onnx_quant_prep.rewrite.emitter import Emitter
 from onnx_quant_prep.rewrite.rounding import TINY
 from onnx_quant_prep.rewrite.scheme import Scheme
 
+# A row of zeros is divided by this, which float16 holds too.
+_LEAST_SCALE = 1e-4
+
 
 def on_grid(
     emit: Emitter,
@@ -20,20 +23,21 @@ def on_grid(
 ) -> ir.Value:
     """The `product` of `value`, rounded to the scheme's grid. `reduce` reduces each of its rows.
 
-    A row that goes beyond the grid is shrunk to fit it, and its product is enlarged to match. That
-    is exact for a product without a bias. A row that fits is divided and multiplied by 1.
+    Each row is scaled to fill the grid, and its product is scaled back. That is exact for a product
+    without a bias. A large row is thus not clipped, and a faint one is not rounded to zero.
     """
     assert scheme.input_range is not None
     low, high = scheme.input_range
     step = max(-low / 127, high / 127, float(TINY))
-    if not emit.output_format.never_clips:
+    if not emit.output_format.guarded:
         return product(_rounded(emit, value, step))
     # ReduceMax passes over NaN. The mean does not, and is otherwise below the peak.
     sizes = emit.op("Abs", value)
     end = emit.constant(step * 127, np.float32)
-    peak = emit.op("Max", reduce("ReduceMax", sizes), reduce("ReduceMean", sizes), end)
-    excess = emit.op("Div", peak, end)
-    return emit.op("Mul", product(_rounded(emit, emit.op("Div", value, excess), step)), excess)
+    least = emit.constant(step * 127 * _LEAST_SCALE, np.float32)
+    peak = emit.op("Max", reduce("ReduceMax", sizes), reduce("ReduceMean", sizes), least)
+    scale = emit.op("Div", peak, end)
+    return emit.op("Mul", product(_rounded(emit, emit.op("Div", value, scale), step)), scale)
 
 
 def _rounded(emit: Emitter, value: ir.Value, step: float) -> ir.Value:

@@ -37,9 +37,7 @@ class OutputFormat:
     assume_vnni: the CPU does not saturate, so weights may use all 8 bits.
     split_norms: keep ONNX Runtime from fusing layer norms with the additions before them.
     batch_independent: no grid may depend on more than one row.
-    guarded: the model looks after rows that are NaN or beyond a static grid. It is false for
-        recipes before version 4, which also keep their longer form of the mode "per-row".
-    every_grid: it does so at every static grid. In a recipe of version 4, it does at the first.
+    guarded: the model looks after rows that are NaN, or that do not fit a static grid.
     positive_axes: a product's channel axis is counted from the front, where its rank is known.
         ONNX Runtime 1.30 and earlier ignore a negative axis when they reduce an empty tensor.
     """
@@ -49,12 +47,7 @@ class OutputFormat:
     split_norms: bool = False
     batch_independent: bool = True
     guarded: bool = True
-    every_grid: bool = True
     positive_axes: bool = True
-
-    @property
-    def never_clips(self) -> bool:
-        return self.guarded and self.every_grid
 
     @property
     def opset(self) -> int:
@@ -72,7 +65,8 @@ class OutputFormat:
     def depends_on_batch(self, scheme: "Scheme") -> bool:
         """Whether a row's result depends on the other rows in its batch."""
         if scheme.mode == "per-row":
-            return not self.batch_independent and scheme.zero_point is None
+            has_own_grid = scheme.zero_point is not None or scheme.own_zero_point
+            return not (self.batch_independent or has_own_grid)
         return scheme.mode == "dynamic"
 
     def problem(self, node: QuantizableNode) -> str | None:
@@ -98,6 +92,8 @@ class Scheme:
     integer_pool: a static Conv hands integers to the MaxPool after it.
     zero_point: the level that stands for zero on each row's grid, in the mode "per-row". With
         none, the grid is symmetric.
+    own_zero_point: each row's grid runs from its lowest to its highest value instead. That is
+        slower, and never coarser than a static grid or a batch's grid that holds the row.
     """
 
     mode: Mode
@@ -113,6 +109,7 @@ class Scheme:
     integer_sum: bool = False
     integer_pool: bool = False
     zero_point: int | None = None
+    own_zero_point: bool = False
 
     def __str__(self) -> str:
         alpha = "" if self.alpha is None else f", α={self.alpha:g}"

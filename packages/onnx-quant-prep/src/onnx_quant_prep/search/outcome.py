@@ -225,7 +225,7 @@ class _Contest:
 
 def fallback_note(share: float) -> str:
     return (
-        f"{share:.1%} of the held-out rows go beyond a static grid, and are computed again in "
+        f"{share:.1%} of the held-out rows do not fit a static grid, and are computed again in "
         "float. The speed allows for that. More samples of such rows make it rarer."
     )
 
