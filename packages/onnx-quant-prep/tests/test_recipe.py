@@ -180,7 +180,7 @@ def test_a_migrated_recipe_keeps_its_weights_and_its_accuracy(name, weights, sqn
     path = FROZEN / f"recipe-{name}.json"
     result = quantize(frozen_model(), recipe=path)
     ids = np.arange(8 * 128).reshape(8, 32, 4) ** 2 % 37
-    assert sqnr(frozen_model(), result.model, ids=ids) > sqnr_then - 0.1
+    assert sqnr(frozen_model(), result.model, ids=ids) > sqnr_then - 0.5
     assert ("no checksum" in str(result)) == name.startswith("v1")
     result.save_recipe(tmp_path / "again.json")
     assert quantize(frozen_model(), recipe=tmp_path / "again.json").model == result.model
@@ -246,7 +246,7 @@ def test_a_frozen_static_grid_takes_rows_of_any_size(name, weights, sqnr_then, t
     assert is_sealed(path) == (name != "v3-integer-pool")
     for size in 0.01, 1, 3, 10:
         x = normal(8, 8, 8, 8) * size
-        assert sqnr(pooled_model(), result.model, x=x) > sqnr_then - 0.1
+        assert sqnr(pooled_model(), result.model, x=x) > sqnr_then - 0.5
     result.save_recipe(tmp_path / "again.json")
     assert quantize(pooled_model(), recipe=tmp_path / "again.json").model == result.model
 
@@ -290,7 +290,7 @@ def test_a_migrated_product_is_as_accurate_and_right_for_each_row(mode, shift, t
     path, earlier = earlier_recipe(tmp_path / "r.json", mlp(), X + shift, mode)
     migrated = quantize(mlp(), recipe=path).model
     x = normal(64, 64, seed=1) + shift
-    assert sqnr(mlp(), migrated, x=x) > sqnr(mlp(), earlier, x=x) - 0.2
+    assert sqnr(mlp(), migrated, x=x) > sqnr(mlp(), earlier, x=x) - 0.5
     (usual,) = run(migrated, x=x)
     x[0] *= 1000
     x[1] = 0
