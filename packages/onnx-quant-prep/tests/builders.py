@@ -1,6 +1,7 @@
 """Small models for the tests, and a measure of fidelity that shares no code with the package."""
 
 import hashlib
+import json
 
 import numpy as np
 import onnx
@@ -184,6 +185,25 @@ def weights_digest(model):
     arrays = map(numpy_helper.to_array, model.graph.initializer)
     weights = sorted(a.tobytes() for a in arrays if a.dtype.itemsize < 4 and a.ndim > 1)
     return hashlib.sha256(b"".join(weights)).hexdigest()[:16]
+
+
+def assert_keeps_choices(model, recipe, folder):
+    """Only how a node's input gets its grid may change, and only where that was not safe."""
+    from onnx_quant_prep import quantize
+
+    quantize(model, recipe=recipe, save_recipe=folder / "again.json")
+    old, new = (json.loads(path.read_bytes()) for path in (recipe, folder / "again.json"))
+    renewed = {"version", "seal", "batch_independent", "every_grid"}
+    for key in old.keys() - renewed - {"nodes", "float"}:
+        assert new[key] == old[key], key
+    assert new["float"].items() >= old["float"].items()
+    assert new["nodes"].keys() == old["nodes"].keys()
+    for name, before in old["nodes"].items():
+        after = new["nodes"][name]
+        if changed := {key for key in before if after.get(key) != before[key]}:
+            assert before["mode"] in ("static", "dynamic")
+            assert after["mode"] in ("per-row", "weight-only")
+            assert changed <= {"mode", "input_range", "checksum"}
 
 
 def assert_standard(model):

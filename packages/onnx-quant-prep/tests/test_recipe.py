@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from builders import (
+    assert_keeps_choices,
     conv_net,
     decibels,
     digest,
@@ -264,6 +265,18 @@ def test_the_frozen_recipe_with_positive_axes(tmp_path):
     assert [-1] in axes(quantize(frozen_model(), recipe=path).model)
 
 
+@pytest.mark.parametrize(
+    ("build", "names"),
+    [
+        (frozen_model, ["v1", "v1-float-channels", "v2", "v6", "v7"]),
+        (pooled_model, ["v3-integer-pool", "v4", "v4-qdq", "v5"]),
+    ],
+)
+def test_frozen_recipes_keep_their_choices(build, names, tmp_path):
+    for name in names:
+        assert_keeps_choices(build(), FROZEN / f"recipe-{name}.json", tmp_path)
+
+
 def test_the_frozen_recipe_with_own_zero_points():
     model = quantize(frozen_model(), recipe=FROZEN / "recipe-v7.json").model
     assert digest(model) == "8977afa03738465b"
@@ -318,19 +331,20 @@ def test_a_migrated_dynamic_conv_has_independent_rows(groups, tmp_path):
     assert min(map(decibels, run(model, x=x)[0], run(migrated, x=x)[0])) > 35
 
 
-def test_a_migrated_conv_on_raw_pixels_stays_in_float(tmp_path):
+def test_a_migrated_conv_on_raw_pixels_is_right_for_patterns_that_the_samples_lack(tmp_path):
     model = parse(
         """(float[n, 3, 8, 8] x) => (float[n, 64, 4, 4] y) {
-            [one] a = Conv(x, w)  b = Relu(a)  [two] y = Conv(b, v)
+            [stem] a = Conv(x, w)  b = Relu(a)  [body] y = Conv(b, v)
         }""",
-        w=weight(32, 3, 3, 3),
-        v=weight(64, 32, 3, 3),
+        w=np.float32([1, -1, 1, -1, 1]) * (1 + weight(32, 3, 5, 5)),
+        v=weight(64, 32, 1, 1),
     )
-    path, _ = earlier_recipe(tmp_path / "r.json", model, normal(64, 3, 8, 8), "static")
-    assert "raw pixels" in quantize(model, recipe=path).float_nodes["one"]
-    edit(path, lambda r: r["nodes"].pop("two"))
-    with pytest.raises(TargetNotMetError, match="raw pixels"):
-        quantize(model, recipe=path)
+    smooth = np.tile(normal(64, 3, 1, 1), (1, 1, 8, 8)) + normal(64, 3, 8, 8) / 10
+    result = quantize(model, recipe=earlier_recipe(tmp_path / "r.json", model, smooth, "static")[0])
+    assert result.quantized_nodes == {"stem": "static", "body": "static"}
+    stripes = np.tile(np.float32([2, -2]), (1, 3, 8, 4))
+    for x in stripes, np.ones_like(stripes), np.sign(normal(1, 3, 8, 8)):
+        assert sqnr(model, result.model, x=x) > 25
 
 
 def test_a_recipe_whose_checks_were_turned_off_stays_so(tmp_path):

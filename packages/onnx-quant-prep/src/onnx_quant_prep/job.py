@@ -35,7 +35,6 @@ from onnx_quant_prep.runtime.memory import free_dropped_models
 from onnx_quant_prep.search import Goal, Outcome, search
 from onnx_quant_prep.search.costs import fallback_share, is_estimated, time_models
 from onnx_quant_prep.search.migration import MIGRATED, migrate
-from onnx_quant_prep.search.options import RAW_INPUT
 from onnx_quant_prep.search.ordering import Objective
 from onnx_quant_prep.search.outcome import FINAL_TIMING_SECONDS, fallback_note, nothing_to_quantize
 from onnx_quant_prep.search.records import NodeReport
@@ -140,8 +139,7 @@ class Job:
             if node.name in plan
         )
         proven = not recipe.rewrites or recipe.proof == proof_digest(self._model, recipe.rewrites)
-        left_out = dict.fromkeys(recipe.plan.keys() - plan.keys(), RAW_INPUT)
-        nodes = recipe_reports(plan, recipe.reasons | left_out, candidates)
+        nodes = recipe_reports(plan, recipe.reasons, candidates)
         if data is None:
             if not calibrated:
                 raise InputError(

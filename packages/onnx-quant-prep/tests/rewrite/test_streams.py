@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from builders import assert_standard, kernels, normal, parse, resnet, sqnr
+from builders import assert_keeps_choices, assert_standard, kernels, normal, parse, resnet, sqnr
 
 from onnx_quant_prep import ExcludeNodes, QuantizationPreprocessor, quantize
 from onnx_quant_prep.search import costs
@@ -83,6 +83,7 @@ def cancelling():
 
 def test_terms_that_cancel_are_not_clipped(tmp_path):
     frozen = Path(__file__).parents[1] / "frozen" / "recipe-v2-integer-sum.json"
+    assert_keeps_choices(cancelling(), frozen, tmp_path)
     searched = quantize(cancelling(), normal(64, 32, 4, 4), min_sqnr=10)
     for result in searched, quantize(cancelling(), recipe=frozen):
         assert "QLinearAdd" in kernels(result.model, tmp_path)

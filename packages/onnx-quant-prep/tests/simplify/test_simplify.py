@@ -6,7 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import assert_standard, op_types, parse, prepared, run, sqnr, weight, weights_digest
+from builders import (
+    assert_keeps_choices,
+    assert_standard,
+    op_types,
+    parse,
+    prepared,
+    run,
+    sqnr,
+    weight,
+    weights_digest,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import numpy_helper
@@ -228,9 +238,11 @@ def test_the_qdq_form_keeps_static_shapes():
     assert quantize(transformer("first"), BATCHES, min_sqnr=10, format="qdq").rewrites == []
 
 
-def test_the_frozen_recipe_with_rewrites():
+def test_the_frozen_recipe_with_rewrites(tmp_path):
     model = transformer("first", draw=pattern)
-    result = quantize(model, recipe=Path(__file__).parents[1] / "frozen" / "recipe-v3.json")
+    frozen = Path(__file__).parents[1] / "frozen" / "recipe-v3.json"
+    assert_keeps_choices(model, frozen, tmp_path)
+    result = quantize(model, recipe=frozen)
     assert len(result.rewrites) == 2
     assert weights_digest(result.model) == "c5970e02dcc0781f"
     assert sqnr(model, result.model, **batch(50)) > 20

@@ -3,8 +3,6 @@
 from dataclasses import replace
 
 from onnx_quant_prep.rewrite.scheme import OutputFormat, Plan, Scheme
-from onnx_quant_prep.search.options import RAW_INPUT, reads_raw_input
-from onnx_quant_prep.search.outcome import nothing_to_quantize
 from onnx_quant_prep.select.candidates import Candidates
 from onnx_quant_prep.select.nodes import QuantizableNode
 
@@ -17,17 +15,10 @@ MIGRATED = (
 def migrate(
     plan: Plan, earlier: OutputFormat, current: OutputFormat, candidates: Candidates
 ) -> Plan:
-    """No input is rounded more coarsely than it was, so this needs no samples.
-
-    A Conv that reads raw input is left out, as it is in a search.
-    """
+    """No input is rounded more coarsely than it was, so this needs no samples."""
     nodes = {node.name: node for node in candidates.nodes}
-    raw = (group for group in candidates.groups if any(map(reads_raw_input, group)))
-    in_float = {node.name for group in raw for node in group}
-    migrated = {name: scheme for name, scheme in plan.items() if name not in in_float}
-    if plan and not migrated:
-        raise nothing_to_quantize([RAW_INPUT] * len(plan))
-    for name in migrated.keys() & nodes.keys():
+    migrated = dict(plan)
+    for name in plan.keys() & nodes.keys():
         node = nodes[name]
         scheme = plan[name]
         has_fixed_grid = scheme.mode == "static" and current.format != "qdq"
@@ -44,4 +35,4 @@ def _weight_only(node: QuantizableNode, scheme: Scheme) -> Scheme:
     """For a node that has no integer form with a grid for each row."""
     if node.groups > 1:  # Each group's weights would need divisors of their own.
         return Scheme("weight-only")
-    return replace(scheme, mode="weight-only", mean=None)
+    return replace(scheme, mode="weight-only")

@@ -13,7 +13,6 @@ from onnx_quant_prep.select.nodes import QuantizableNode, WeightGroup
 
 # Rounding such a Conv saves little, and ruins a blank or noisy image whose pixels are all in range.
 _RAW_CHANNELS = 4
-RAW_INPUT = "it reads raw pixels or sound, which vary more than samples show"
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,6 @@ class Options:
         return found
 
 
-def reads_raw_input(node: QuantizableNode) -> bool:
-    return node.kind == "conv" and node.in_channels <= _RAW_CHANNELS
-
-
 def fit_options(
     evaluator: Evaluator, staged: StagedModel, candidates: Candidates, output_format: OutputFormat
 ) -> Options:
@@ -55,8 +50,8 @@ def fit_options(
         for node in group:
             if problem := calibration.problem(node.name) or output_format.problem(node):
                 problems[group] = problem
-            elif reads_raw_input(node):
-                problems[group] = RAW_INPUT
+            elif node.kind == "conv" and node.in_channels <= _RAW_CHANNELS:
+                problems[group] = "it reads raw pixels or sound, which vary more than samples show"
     candidates = candidates.without(problems)
 
     fitter = Fitter(candidates.nodes, calibration, output_format)
