@@ -9,6 +9,7 @@ import itertools
 import logging
 import multiprocessing
 import os
+import queue
 import random
 import signal
 import socket
@@ -36,6 +37,7 @@ from lightning_support import batches, trainer
 from support import Lambda, failure_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.tensorboard import SummaryWriter
 
 from graph_logger import GraphLogger, RecordingError, capture, guard, huggingface, record
@@ -732,6 +734,7 @@ def test_only_the_parts_of_a_data_module_that_the_step_uses_are_searched(monkeyp
 def test_another_thread_trains_on_during_a_replay():
     other = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(other.parameters(), 1.0)
+    other.steps = queue.SimpleQueue()
     nn.init.zeros_(other.bias)
     go = threading.Event()
 
@@ -743,9 +746,81 @@ def test_another_thread_trains_on_during_a_replay():
             optimizer.step()
 
     thread = threading.Thread(target=train, daemon=True)
+
+    def count(stepped, *_):
+        if stepped is optimizer:
+            other.steps.put(1)
+
     thread.start()
-    assert failure_of(lambda: IS_REPLAYING.get() and (go.set(), thread.join()))
-    assert other.bias.item() == -2
+    with register_optimizer_step_post_hook(count):
+        assert failure_of(lambda: IS_REPLAYING.get() and (go.set(), thread.join()))
+    assert (other.bias.item(), other.steps.qsize()) == (-2, 2)
+
+
+@pytest.mark.quick
+def test_what_another_thread_does_to_its_own_attributes_of_a_shared_object_stands():
+    go, done = threading.Event(), threading.Event()
+
+    class Loop:
+        def __init__(self):
+            self.position, self.ready, self.steps = 0, [], []
+            self.shuffler = np.random.default_rng(0)
+
+        def prefetch(self):
+            go.wait()
+            self.position += 1
+            self.ready.append(self.shuffler.random())
+            done.set()
+
+        def note(self):
+            self.steps.append(1)
+            if IS_REPLAYING.get():
+                self.added = 1
+                go.set()
+                done.wait(60)
+
+    loop = Loop()
+    threading.Thread(target=loop.prefetch, daemon=True).start()
+    assert failure_of(loop.note) == "NaN begins at log"
+    assert [*loop.ready, loop.shuffler.random()] == list(np.random.default_rng(0).random(2))
+    assert (loop.position, loop.steps, hasattr(loop, "added")) == (1, [1], False)
+
+
+@pytest.mark.quick
+def test_a_function_that_was_imported_by_name_is_held_back_too():
+    from atexit import register, unregister
+    from os import rename
+
+    from torch import save
+
+    def save_and_register():
+        if IS_REPLAYING.get():
+            save(1, "replay.pt")
+            register(Path.cwd)
+
+    count = atexit._ncallbacks()
+    try:
+        assert failure_of(save_and_register) == "NaN begins at log"
+        assert (Path("replay.pt").exists(), atexit._ncallbacks()) == (False, count)
+    finally:
+        unregister(Path.cwd)
+    Path("a").touch()
+    assert "moves or deletes" in failure_of(lambda: IS_REPLAYING.get() and rename("a", "b"))  # noqa: PTH104
+    assert Path("a").exists()
+
+
+@pytest.mark.quick
+def test_another_threads_compiled_code_stays_compiled_during_a_recording():
+    is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    model = nn.Linear(4, 1)
+    with ThreadPoolExecutor(1) as pool:
+        zero = torch.zeros(())
+        pool.submit(is_compiled, zero).result()
+        with record(model, measure=True) as recording:
+            result = pool.submit(is_compiled, zero).result()
+            model(torch.ones(4))
+    assert result == 1
+    assert [node.op for node in recording.graph.nodes][-2:] == ["linear", "output"]
 
 
 @pytest.mark.quick

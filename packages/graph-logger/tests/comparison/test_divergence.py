@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from graph_logger import Graph, compare
+from graph_logger.recorder.process_settings import process_settings_kept, without_tf32
 
 pytestmark = pytest.mark.quick
 
@@ -179,3 +180,16 @@ def test_a_layer_that_both_models_skip_is_no_warning():
     graph = compare(model, copy.deepcopy(model), torch.randn(8, 4))
     assert not graph.warnings
     assert "spare.weight" in [finding.name for finding in graph.findings]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("precision", ["highest", "high", "medium"])
+def test_tf32_is_turned_off_for_a_while(precision):
+    def settings():
+        return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+
+    with process_settings_kept():
+        torch.set_float32_matmul_precision(precision)
+        with without_tf32():
+            assert settings() == ("highest", False)
+        assert settings() == (precision, True)

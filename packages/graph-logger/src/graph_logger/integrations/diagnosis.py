@@ -61,6 +61,8 @@ def diagnose(model: nn.Module, symptom: Symptom, optimizers: Iterable[Any]) -> D
         if recurred:
             return Diagnosis(graph, True)
     remark = "A replay from the same random state did not fail in this way"
+    if symptom.place == "loss":  # The step may return another number than it trains on.
+        remark = "A replay from the same random state found none in the loss of the backward pass"
     if symptom.error is not None and (part := part_of_update(symptom.error)):
         remark = f"That was inside {part}, and a replay leaves the update out"
     return Diagnosis(_with_symptom(graph, last, symptom, remark), False)

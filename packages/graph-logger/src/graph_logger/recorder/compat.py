@@ -5,10 +5,11 @@ import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter, itemgetter
+from threading import get_ident
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -72,6 +73,29 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def call_with_generator(
+    mode: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], generator: Any
+) -> Any:
+    """From a dispatch mode, call a random operator of the CPU with another default generator."""
+    names = [argument.name for argument in operator._schema.arguments]
+    if "generator" in names:
+        kwargs = dict(zip(names, args, strict=False)) | kwargs
+        given = kwargs.get("generator")
+        if given is None or given._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
+            kwargs["generator"] = generator
+        return operator(**kwargs)
+    if not operator.__name__.startswith(("rand", "native_dropout")):
+        return operator(*args, **kwargs)
+    # Such as `randn_like`. Its kernel calls one that takes a generator, which the mode must see.
+    keys: Any = torch._C.DispatchKey
+    key = keys.NestedTensorCPU if getattr(args[0], "is_nested", False) else keys.CPU
+    push_dispatch_mode(mode)
+    try:
+        return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+    finally:
+        pop_dispatch_mode()
 
 
 def dropped_arguments(
@@ -499,12 +523,17 @@ def version_kept(tensor: Tensor) -> Any:
 
 @contextmanager
 def optimizer_hooks_set_aside() -> Iterator[None]:
-    """Swap in empty tables of global hooks, since a real step may be looping over these."""
+    """Keep the global hooks from this thread. A real step may be looping over their tables."""
     module = sys.modules["torch.optim.optimizer"]
-    with (
-        patch.object(module, "_global_optimizer_pre_hooks", OrderedDict()),
-        patch.object(module, "_global_optimizer_post_hooks", OrderedDict()),
-    ):
+    own = get_ident()
+
+    def elsewhere(hook: Callable[..., Any], /, *args: Any) -> Any:
+        return None if get_ident() == own else hook(*args)
+
+    with ExitStack() as stack:
+        for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
+            hooks = {key: partial(elsewhere, hook) for key, hook in getattr(module, name).items()}
+            stack.enter_context(patch.object(module, name, OrderedDict(hooks)))
         yield
 
 
@@ -549,16 +578,37 @@ def warning_filter(action: Any, *, message: str = "", module: str = "") -> Itera
 _PAUSES: list[Any] = []
 """The stance is global, so the latest pause is undone first, whichever thread ends its own."""
 
+_PAUSED_THREADS: list[int] = []
+
+
+class _StanceByThread:
+    """Other threads go on running what is compiled. To compile more would take in our hooks."""
+
+    def __init__(self, outer: Any) -> None:
+        self._outer = outer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._outer, name)
+
+    @property
+    def stance(self) -> str:
+        is_eager = get_ident() in _PAUSED_THREADS or self._outer.stance == "force_eager"
+        return "force_eager" if is_eager else "eager_on_recompile"
+
 
 @contextmanager
 def compilation_paused() -> Iterator[None]:
     """Run compiled code eagerly, so that its ops show and its compiled forms stay valid."""
     with warning_filter("ignore", message=r"Using `torch\.compile\(module\)` when there are"):
-        _PAUSES.append(torch.compiler.set_stance("force_eager"))
+        eval_frame: Any = sys.modules["torch._dynamo.eval_frame"]
+        thread = get_ident()
+        _PAUSES.append(eval_frame._set_stance(_StanceByThread(eval_frame._stance)))
+        _PAUSED_THREADS.append(thread)
         try:
             yield
         finally:
-            _PAUSES.pop().__exit__(None, None, None)
+            _PAUSED_THREADS.remove(thread)
+            eval_frame._set_stance(_PAUSES.pop())
 
 
 @contextmanager
@@ -571,22 +621,24 @@ def compiled_calls_reported(report: Callable[[FrameType], None]) -> Iterator[Non
     """
     eval_frame: Any = sys.modules["torch._dynamo.eval_frame"]
     choose = eval_frame._callback_from_stance
-    was_eager = eval_frame._stance.stance == "force_eager"
+    # The thread whose calls are reported, for as long as they are.
+    threads = [] if eval_frame._stance.stance == "force_eager" else [get_ident()]
 
     def callback_from_stance(callback: Any) -> Any:
         wrapper = sys._getframe(1)
         caller = wrapper.f_back.f_globals.get("__name__", "") if wrapper.f_back else ""
         is_internal = caller.startswith(("torch._higher_order_ops", "torch.nn.attention"))
-        if callback and eval_frame._stance is paused and not was_eager and not is_internal:
+        is_paused = isinstance(eval_frame._stance, _StanceByThread) and get_ident() in threads
+        if callback and is_paused and not is_internal:
             report(wrapper)
         return choose(callback)
 
     with compilation_paused():
-        paused = eval_frame._stance
         eval_frame._callback_from_stance = callback_from_stance
         try:
             yield
         finally:
+            threads.clear()
             eval_frame._callback_from_stance = choose
 
 

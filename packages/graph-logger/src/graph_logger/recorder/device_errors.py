@@ -12,7 +12,7 @@ def has_stopped_device(error: BaseException | None) -> bool:
     if not isinstance(error, RuntimeError) or not _FROM_DEVICE.search(str(error)):
         return False
     try:
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
     except RuntimeError:
         return True

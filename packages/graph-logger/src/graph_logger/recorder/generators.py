@@ -3,13 +3,14 @@
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from graph_logger.recorder import compat
+from graph_logger.recorder.private_generators import needs_private_generators, private_generators
 
 
 class GeneratorStates(NamedTuple):
@@ -48,15 +49,23 @@ class GeneratorStates(NamedTuple):
 def generators_kept(start: GeneratorStates | None = None) -> Iterator[None]:
     """Let a block draw from `start`, or from the present states, without the run's noticing."""
     with ExitStack() as stack:
-        present = GeneratorStates.now()
-        stack.callback(present.set_on_host)
-        for backend, index, state in present.devices:
-            stack.enter_context(_device_lent(backend, index, state))
+        present = stack.enter_context(host_generators_kept())
         if start is not None:
             start.set_on_host()
-            for backend, index, state in start.devices:
-                stack.enter_context(_device_lent(backend, index, state))
+        for backend, index, state in (start or present).devices:
+            stack.enter_context(_device_lent(backend, index, state))
         yield
+
+
+@contextmanager
+def host_generators_kept() -> Iterator[GeneratorStates]:
+    """The same for a block that draws on no accelerator. It gets the present states."""
+    with private_generators() if needs_private_generators() else nullcontext():
+        present = GeneratorStates.now()
+        try:
+            yield present
+        finally:
+            present.set_on_host()
 
 
 @contextmanager

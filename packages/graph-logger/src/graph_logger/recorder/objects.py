@@ -1,5 +1,6 @@
 """Saves and restores the Python objects that a pass can reach: lists, caches, arrays and so on."""
 
+import builtins
 import random
 import sys
 import threading
@@ -7,7 +8,7 @@ from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from operator import is_
 from types import (
@@ -28,12 +29,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
 from graph_logger.recorder.extensions import is_compiled_function, unknown_library
+from graph_logger.recorder.private_generators import has_private_copy
 from graph_logger.recorder.side_effects import (
     ClosedStream,
     Unrepeatable,
+    guarded_functions,
     runs_a_thread,
     why_irreversible,
 )
+from graph_logger.recorder.threads import ids_held_by_other_threads
 from graph_logger.recorder.variables import (
     Variable,
     belongs_to_run,
@@ -42,11 +46,17 @@ from graph_logger.recorder.variables import (
     closure_variables,
     named_globals,
     slot_variables,
+    slots_of,
 )
 
 _MAX_OBJECTS = 5_000_000
 _MAX_COPIED_BYTES = 1 << 28
 """Arrays beyond this much in all are not copied, but made read-only for the pass."""
+
+_SHARES_GENERATOR = (
+    "the pass holds a random number generator that another thread holds too, and rewinding it "
+    "would give that thread the same numbers twice"
+)
 
 _SCALARS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 _CONTAINERS = frozenset({dict, list, tuple, set})
@@ -88,7 +98,7 @@ class SavedObjects:
         self.modules: list[nn.Module] = []
         self.has_locked_arrays = False
         self._for_replay = for_replay
-        self._seen: dict[int, object] = {id(sys.modules): sys.modules}
+        self._seen: dict[int, object] = {id(each): each for each in (sys.modules, vars(builtins))}
         self._seen_globals: set[tuple[int, str]] = set()
         self._seen_code: set[int] = set()
         self._seen_modules: set[int] = set()
@@ -96,7 +106,10 @@ class SavedObjects:
         self._copied_bytes = 0
         self._streams: list[Variable] = []
         self._data_sets: list[Any] = []
-        self._data_modules: list[dict[str, Any]] = []
+        self._guarded = guarded_functions() if for_replay else {}
+        # The names in the code that has run, and by each other name the objects that wait for it.
+        self._named: set[str] = set()
+        self._unnamed: dict[str, list[dict[str, Any]]] = {}
 
     def save(self, values: Iterable[Any]) -> None:
         """Save the values and all that they refer to."""
@@ -115,7 +128,9 @@ class SavedObjects:
     def save_for(self, frame: FrameType) -> None:
         """Save what a function that is about to run can reach by name."""
         names = frame.f_code.co_names
-        attributes = ((table, n) for table in self._data_modules for n in names if n in table)
+        self._named.update(names)
+        waiting = [(table, name) for name in names for table in self._unnamed.pop(name, ())]
+        attributes = ((table, name) for table, name in waiting if name in table)
         for table, name in chain(named_globals(frame), attributes):
             if (id(table), name) not in self._seen_globals:
                 self._seen_globals.add((id(table), name))
@@ -151,7 +166,7 @@ class SavedObjects:
         """Put a stand-in in the place of each stream that was noted, until `restore`."""
         while self._streams:
             stream, assign = self._streams.pop()
-            assign(ClosedStream(stream))
+            assign(self._guarded.get(id(stream)) or ClosedStream(stream))
 
     def around_restore(self, before: Callable[[], object], after: Callable[[], object]) -> None:
         """Call two functions around the restoring of all that has been saved so far."""
@@ -203,6 +218,8 @@ class SavedObjects:
         elif "PIL.Image" in sys.modules and issubclass(kind, sys.modules["PIL.Image"].Image):
             return self._save_image(value)
         elif undo := _generator_restorer(value):
+            if has_private_copy(value) or id(value) in self._held_elsewhere:
+                raise Unrepeatable(_SHARES_GENERATOR)
             self._undo.append(undo)
             return [getattr(value, "__dict__", None)]
         elif self._for_replay and issubclass(kind, Dataset):
@@ -210,12 +227,45 @@ class SavedObjects:
         elif self._for_replay and hasattr(kind, "from_datasets"):
             # A LightningDataModule holds data too, so only the attributes in use are searched.
             self._undo.append(partial(_refill_dict, vars(value), vars(value).copy()))
-            self._data_modules.append(vars(value))
+            return self._save_once_named(vars(value))
         elif _holds_own_state(kind) and not runs_a_thread(value):
+            if self._for_replay and self._is_shared_record(value):
+                self._undo.append(partial(self._drop_added, vars(value), set(vars(value))))
+                return self._save_once_named(vars(value))
             return self._save_attributes(value)
         elif self._for_replay and _serves_training(kind):
             return self._save_trainer_attributes(getattr(value, "__dict__", {}))
         return ()
+
+    @cached_property
+    def _held_elsewhere(self) -> set[int]:
+        return ids_held_by_other_threads()
+
+    def _is_shared_record(self, value: Any) -> bool:
+        """Whether another thread may change some of its attributes, which must then stay so."""
+        kind = type(value)
+        # The classes of PyTorch and of the trainers change theirs in code that is not followed.
+        foreign = {base.__module__ for base in kind.__mro__ if belongs_to_run(base.__module__)}
+        return (
+            id(value) in self._held_elsewhere
+            and bool(kind.__dictoffset__)
+            and not any(slots_of(kind))
+            and foreign <= {"abc", "builtins", "typing", *_PLAIN_RECORDS}
+        )
+
+    def _save_once_named(self, attributes: dict[str, Any]) -> list[Any]:
+        """Save each attribute when the first function that names it is about to run."""
+        found = attributes.copy()
+        for name in found.keys() - self._named:
+            self._unnamed.setdefault(name, []).append(attributes)
+        return self._save_variables(
+            Variable(found[name], partial(attributes.__setitem__, name))
+            for name in found.keys() & self._named
+        )
+
+    def _drop_added(self, attributes: dict[str, Any], earlier: set[str]) -> None:
+        for name in self._named.intersection(attributes) - earlier:
+            del attributes[name]
 
     def _save_trainer_attributes(self, attributes: dict[str, Any]) -> list[Any]:
         """A trainer's own data loaders and iterators stay in place, since it checks their types."""
@@ -281,12 +331,15 @@ class SavedObjects:
         for value in values if self._for_replay else ():
             is_class = issubclass(type(value), type)  # A tuple of them is for `isinstance`.
             if type(value) not in _SCALARS and not is_class and self._is_stream(value):
-                raise Unrepeatable(why_irreversible(value))
+                reason = why_irreversible(value) or "the step holds a function that writes or sends"
+                raise Unrepeatable(reason)
 
     def _is_stream(self, value: Any) -> bool:
         kind = type(value)
         is_saved = kind in _CONTAINERS or issubclass(kind, nn.Module | ClosedStream)
-        return self._for_replay and not is_saved and bool(why_irreversible(value))
+        if not self._for_replay or is_saved:
+            return False
+        return id(value) in self._guarded or bool(why_irreversible(value))
 
     def _save_image(self, image: Any) -> list[Any]:
         """Give a Pillow image other pixels for the pass. Its own come back with its attributes."""

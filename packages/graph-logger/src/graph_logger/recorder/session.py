@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -79,6 +80,7 @@ class Recorder:
         self._watching = ExitStack()
         self._until_backward = ExitStack()
         self._has_failed = False
+        self._thread = get_ident()
 
     @property
     def backward_ran(self) -> bool:
@@ -149,11 +151,15 @@ class Recorder:
         self._tracer.fault = RecordingError("the recorder withdrew from compiled code")
 
     def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        if get_ident() != self._thread:
+            return
         self._mode.in_optimizer = True
         if self._meter is not None:
             self._tracer.safely(self._meter.before_update, optimizer)
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        if get_ident() != self._thread:
+            return
         self._mode.in_optimizer = False
         if self._meter is not None:
             self._tracer.safely(self._meter.after_update, optimizer, self.context.bad_updates)

@@ -256,6 +256,23 @@ def output_withheld() -> Iterator[None]:
         yield
 
 
+def guarded_functions() -> dict[int, Callable[..., Any]]:
+    """By the id of each module's function that a replay replaces, one that calls its replacement.
+
+    Code that has imported such a function by name would otherwise reach the real one.
+    """
+    return {
+        id(getattr(owner, name)): partial(_call_by_name, owner, name)
+        for functions in (_SKIPPED, _REGISTRATIONS, *_REFUSED.values(), {"io": ["open"]})
+        for owner, name in _loaded(functions)
+        if not isinstance(owner, type)
+    }
+
+
+def _call_by_name(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
+
+
 def _loaded(functions: dict[str, list[str]]) -> Iterator[tuple[object, str]]:
     """The owner and the name of each function whose module has been imported."""
     for module, paths in functions.items():

@@ -9,7 +9,7 @@ from typing import Any
 
 from graph_logger.errors import ArgumentError, ArgumentTypeError
 from graph_logger.graph import Graph
-from graph_logger.recorder.generators import generators_kept
+from graph_logger.recorder.generators import host_generators_kept
 from graph_logger.trackers import comet, folder, lightning, mlflow, tensorboard, wandb
 from graph_logger.trackers.bundle import Bundle
 
@@ -92,7 +92,7 @@ def send(tracker: Any, bundle: Bundle) -> None:
 @contextmanager
 def bundled(graph: Graph, name: str) -> Iterator[Bundle]:
     """The graph, ready to send. Training must not notice if a client draws random numbers."""
-    with generators_kept(), tempfile.TemporaryDirectory() as scratch:
+    with host_generators_kept(), tempfile.TemporaryDirectory() as scratch:
         yield Bundle(graph, name, Path(scratch))
 
 

@@ -1,0 +1,143 @@
+"""Gives one thread copies of the global generators of PyTorch's CPU, of Python and of NumPy.
+
+A thread such as a prefetcher draws from the global ones at any time. Rewinding those would hand it
+the same numbers twice.
+"""
+
+import copy
+import gc
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from types import BuiltinMethodType, MethodType
+from typing import Any
+
+import torch
+
+from graph_logger.recorder import compat
+from graph_logger.recorder.ops import flat_tensors
+from graph_logger.recorder.threads import frames_of_other_threads
+
+_COPIES: ContextVar[dict[int, Any] | None] = ContextVar("copies", default=None)
+"""This thread's copy of each global generator, by the id of that."""
+
+_METHODS = (MethodType, BuiltinMethodType)
+
+_LOCK = threading.Lock()
+"""Two threads must not put in and take out the stand-ins at once."""
+
+
+def needs_private_generators() -> bool:
+    """Whether another thread is in the user's code, and this one has no copies yet."""
+    return _COPIES.get() is None and bool(frames_of_other_threads())
+
+
+def has_private_copy(generator: object) -> bool:
+    """Whether this is a global generator that the present thread must leave to the others."""
+    return id(generator) in (_COPIES.get() or ())
+
+
+@contextmanager
+def private_generators() -> Iterator[None]:
+    """Let this thread draw from, seed and set copies, while the others use the real ones."""
+    with _LOCK, ExitStack() as stack:
+        shared = [vars(random)["_inst"]]
+        if "numpy.random.mtrand" in sys.modules:
+            shared.append(vars(sys.modules["numpy.random.mtrand"])["_rand"])
+        for table, name, value in _references(shared):
+            _replace(stack, table, name, _stand_in(value))
+        # `get_rng_state`, `set_rng_state` and `manual_seed` use this name.
+        _replace(stack, vars(torch.random), "default_generator", _proxy(torch.default_generator))
+        own = torch.Generator("cpu").set_state(torch.default_generator.get_state())
+        copies = {id(generator): copy.deepcopy(generator) for generator in shared}
+        stack.callback(_COPIES.reset, _COPIES.set(copies | {id(torch.default_generator): own}))
+        compat.push_dispatch_mode(_OwnDraws(own))
+        stack.callback(compat.pop_dispatch_mode)
+        yield
+
+
+def _references(generators: list[Any]) -> list[tuple[dict[str, Any], str, Any]]:
+    """Where modules hold their methods, and where objects such as SciPy's hold NumPy's itself."""
+    homes = [vars(sys.modules[type(generator).__module__]) for generator in generators]
+    methods = [each for home in homes for each in home.values() if type(each) in _METHODS]
+    ids = {id(each) for each in methods if each.__self__ in generators} | set(map(id, generators))
+    holders = list(sys.modules.values())
+    holders += gc.get_referrers(*generators[1:]) if generators[1:] else ()
+    return [
+        (table, name, value)
+        for table in {id(each): each for each in map(_attributes, holders)}.values()
+        if not ids.isdisjoint(map(id, table.values()))
+        for name, value in table.copy().items()
+        if id(value) in ids
+    ]
+
+
+def _attributes(holder: object) -> Any:
+    try:  # The ordinary way to ask would make a lazy module load.
+        table = object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        table = holder
+    return table if type(table) is dict else {}
+
+
+def _replace(stack: ExitStack, table: dict[str, Any], name: str, stand_in: Any) -> None:
+    original = table[name]
+
+    def put_back() -> None:
+        if table.get(name) is stand_in:
+            table[name] = original
+
+    stack.callback(put_back)
+    table[name] = stand_in
+
+
+def _for_this_thread(generator: Any) -> Any:
+    return (_COPIES.get() or {}).get(id(generator), generator)
+
+
+def _stand_in(value: Any) -> Any:
+    """For a generator or one of its methods. It goes on working if some code keeps it."""
+    if not callable(value):
+        return _proxy(value, type(value))
+    generator, name = value.__self__, value.__name__
+    return lambda *args, **kwargs: getattr(_for_this_thread(generator), name)(*args, **kwargs)
+
+
+def _proxy(generator: Any, base: type = object) -> Any:
+    def attribute(_: object, name: str) -> Any:
+        return getattr(_for_this_thread(generator), name)
+
+    kind: Any = type(base.__name__, (base,), {"__getattribute__": attribute})
+    return kind.__new__(kind)
+
+
+class _OwnDraws(compat.DispatchMode):
+    """Hands a generator to each op that would draw from the CPU's global one."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with compat.unobserved():
+            if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+                return func(*args, **kwargs)
+            if types:  # A tensor subclass runs the op on its own parts, which then come here.
+                return NotImplemented
+            tensors = flat_tensors((args, kwargs))
+            device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
+            if device.type != "cpu":
+                return func(*args, **kwargs)
+            return compat.call_with_generator(self, func, args, kwargs, self._generator)
