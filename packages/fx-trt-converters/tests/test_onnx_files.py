@@ -80,8 +80,9 @@ def test_the_memory_limit(encoder):
     assert "were not tried" in report.notes[0]
 
 
-def test_a_node_that_the_parser_gets_wrong_is_named(tmp_path):
-    # The parser takes a missing `upper` for 0, where ONNX says 1.
+def test_a_node_that_the_parser_gets_wrong_is_named(tmp_path, monkeypatch):
+    # Without our repair, the parser takes a missing `upper` for 0, where ONNX says 1.
+    monkeypatch.setattr("fx_trt_converters.onnx_files.parsing.repaired", lambda model: model)
     text = "(float[4, 4] x) => (float[4, 4] y) { a = Tanh(x) [upper] b = Trilu(a) y = Neg(b) }"
     path = write(tmp_path / "m.onnx", text)
     report = fx_trt.check(path)

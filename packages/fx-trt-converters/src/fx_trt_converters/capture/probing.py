@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import random
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import InputError, StateError, TraceError
@@ -21,6 +23,7 @@ from ..program.state import Snapshot, preserved
 
 _MAX_COMBINED = 3
 """With up to this many small axes, every combination of them is tried."""
+_DRAWS = 32
 
 
 def probe_state(program: Program) -> None:
@@ -73,6 +76,23 @@ def _refuse_memory(
             "later call may take another path. An engine keeps no state, so keep it outside the "
             "model."
         )
+
+
+def generator_states() -> tuple[Any, str]:
+    """Of Python's and NumPy's random numbers, which tracing takes for constants."""
+    return random.getstate(), str(np.random.get_state(legacy=False))
+
+
+def probe_draws(program: Program) -> None:
+    """Refuse a model whose result depends on such numbers. Many draw one only for training."""
+    examples = program.inputs_at()
+    with on_the_examples():
+        first = run_model(program, examples)
+        if not all(_agree(program, run_model(program, examples), first) for _ in range(_DRAWS)):
+            raise TraceError(
+                "The model draws random numbers from Python or NumPy, and its result depends on "
+                "them. An engine would keep one draw for ever, so pass them in as an argument."
+            )
 
 
 def _listed(paths: Sequence[str]) -> str:

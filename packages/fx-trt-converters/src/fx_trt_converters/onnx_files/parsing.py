@@ -15,6 +15,7 @@ from ..compat.library import logger, take_errors, trt
 from ..errors import FormatError
 from ..findings import Unsupported
 from .graphs import all_nodes, attribute, computed_from, inputs_of
+from .repairs import misread_nodes, repaired
 
 _MOST_ATTEMPTS = 50
 _FLOAT64 = "TensorRT has no float64, and its parser would compute this in float32."
@@ -57,7 +58,8 @@ def parse(model: onnx.ModelProto, path: str) -> tuple[Net, Any, list[Unsupported
     The parser stops at a node that it cannot convert. So each refused node is replaced by inputs,
     and the rest is parsed again.
     """
-    refused = list(_in_float64(model))
+    refused = [*_in_float64(model), *misread_nodes(model)]
+    model = repaired(model)
     net, parser, errors = _attempt(model, path)
     remaining = onnx.shape_inference.infer_shapes(model) if errors else model
     for _ in range(_MOST_ATTEMPTS):
@@ -76,6 +78,7 @@ def _attempt(model: onnx.ModelProto, path: str) -> tuple[Net, Any, list[Unsuppor
     net = Net()
     parser = trt.OnnxParser(net.definition, logger())
     if parser.parse(model.SerializeToString(), path):
+        _allow_unfused_attention(net.definition)
         return net, parser, []
     log = take_errors()
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
@@ -84,6 +87,14 @@ def _attempt(model: onnx.ModelProto, path: str) -> tuple[Net, Any, list[Unsuppor
         for error in errors
     ]
     return net, parser, found or [_refusal("", "graph", f"NVIDIA's parser refuses it: {log}")]
+
+
+def _allow_unfused_attention(definition: Any) -> None:
+    """Otherwise an attention builds only if it becomes one kernel, and in float32 none does."""
+    for layer in map(definition.get_layer, range(definition.num_layers)):
+        if getattr(layer.type, "name", "") == "ATTENTION_INPUT":
+            layer.__class__ = trt.IAttentionInputLayer
+            layer.attention.decomposable = True
 
 
 def _reason(error: Any) -> str:

@@ -94,14 +94,14 @@ class SharedState:
     def _object(self, path: str, item: Any) -> Iterator[tuple[str, Any]]:
         kind = type(item)
         if issubclass(kind, type):
-            has_state = not _is_library(item.__module__)
+            has_state = not is_library(item.__module__)
             yield from ((base.__name__, base) for base in item.__mro__[1:] if has_state)
         elif issubclass(kind, types.ModuleType):
-            has_state = not _is_library(vars(item).get("__name__"))
+            has_state = not is_library(vars(item).get("__name__"))
         else:
             yield kind.__name__, kind
             has_state = issubclass(kind, torch.nn.Module | types.SimpleNamespace)
-            has_state |= not _is_library(kind.__module__)
+            has_state |= not is_library(kind.__module__)
         if has_state:
             with suppress(TypeError):  # It has no `__dict__`.
                 self._unread.append((path, dict(vars(item))))
@@ -111,7 +111,7 @@ class SharedState:
         self._unread.append((path, dict(vars(function))))
         yield path, getattr(function, "__wrapped__", None)
         module = function.__globals__.get("__name__")
-        if _is_library(module):
+        if is_library(module):
             return
         self._codes.add(code)
         names = _names_in(code)
@@ -128,7 +128,7 @@ class SharedState:
                 yield f"{path}.{name}", attributes.pop(name)
 
 
-def _is_library(module: Any) -> bool:
+def is_library(module: Any) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 

@@ -18,6 +18,7 @@ from ..lowering.evaluating import Evaluated
 from ..lowering.partition import Partition, partition
 from ..program.comparison import default_rtol
 from ..program.eager import HALVES, on_the_examples, repeatable, run_model
+from ..program.outside import run_closed_model
 from ..program.profile import Point, spell_sizes
 from ..program.program import Program
 from ..program.signature import check_tensors
@@ -94,7 +95,7 @@ class Verdict:
     def try_examples(self) -> None:
         tensors = self._program.inputs_at()
         with on_the_examples():
-            expected = run_model(self._program, tensors)
+            expected = run_closed_model(self._program, tensors)
         self._finite_on_examples = _is_finite(expected)
         trial = self._on_real_inputs(self._program.profile.at(1), tensors, expected, self._lossy)
         precision = self._conversion.precision
