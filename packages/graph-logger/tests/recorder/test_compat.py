@@ -1,5 +1,6 @@
 """If one of these fails, PyTorch changed something private that `compat.py` relies on."""
 
+import gc
 import sys
 import warnings
 
@@ -78,6 +79,20 @@ def test_global_hooks_and_warning_filters_are_removed_whole():
     assert not nn.modules.module._global_forward_hooks_with_kwargs
     assert warnings.filters == filters
     assert compat.compiler_is_loaded() == ("torch._dynamo" in sys.modules) is True
+
+
+def test_a_dispatch_mode_that_only_the_stack_holds_is_freed_once():
+    freed = []
+
+    class Counted(compat.DispatchMode):
+        def __del__(self):
+            freed.append(1)
+
+    for _ in range(50):
+        compat.push_dispatch_mode(Counted())
+        compat.pop_dispatch_mode()
+        gc.collect(0)
+    assert len(freed) == 50
 
 
 def test_the_frames_between_a_hook_and_the_caller():

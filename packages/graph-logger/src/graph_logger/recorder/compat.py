@@ -56,6 +56,8 @@ def push_dispatch_mode(mode: Any) -> None:
 
 def pop_dispatch_mode() -> None:
     """Turn the innermost dispatch mode off."""
+    # Torch 2.6 uses the mode after freeing it, if the stack held the last reference.
+    _kept = innermost_dispatch_mode()
     torch._C._pop_torch_dispatch_stack(None)
 
 
