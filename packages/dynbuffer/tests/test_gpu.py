@@ -224,6 +224,10 @@ def differ_on_one_gpu(rank, folder):
         bank.load_state_dict({**bank.state_dict(), "rows": -bank.rows})
     with pytest.raises(ValueError, match="hold different banks"):
         bank.append(rows)
+    moved = MemoryBank()
+    moved.append(rows)
+    moved.rows.data = moved.rows.cuda()  # As FSDP moves a buffer. That is no edit.
+    assert moved.state_dict()["rows"].is_cuda
     local = MemoryBank(local=True).cuda()
     local.append(rows)
     with gathered(local):

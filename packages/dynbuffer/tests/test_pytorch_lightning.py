@@ -56,13 +56,13 @@ def differ(rank, folder):
     run = trainer(default_root_dir=folder, strategy="ddp", devices=2, use_distributed_sampler=False)
     run.validate(model, data(), verbose=False)
     model.threshold = torch.tensor([float(rank)])
-    for overwrite in lambda: run.save_checkpoint(folder / "a"), lambda: run.validate(model, data()):
-        with pytest.raises(ValueError, match="overwrite the dynamic buffer 'threshold'"):
-            overwrite()
-    assert model.threshold.item() == rank
+    with pytest.raises(ValueError, match="overwrite the dynamic buffer 'threshold'"):
+        run.save_checkpoint(folder / "a")
+    with pytest.raises(ValueError, match="'threshold' with one rank's"):
+        run.validate(model, data())
 
 
-def test_validating_and_saving_refuse_ranks_that_differ(on_ranks):
+def test_the_callback_compares_the_ranks(on_ranks):
     on_ranks(2, differ)
 
 

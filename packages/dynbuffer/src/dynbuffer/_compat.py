@@ -27,6 +27,7 @@ tree_leaves = torch.utils._pytree.tree_leaves
 # A module's own tables. Unlike `named_buffers()`, they include the entries that are None.
 buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
+edit_count: Callable[[Tensor], int] = attrgetter("_version")
 ddp_is_joining: Callable[[DistributedDataParallel], bool] = attrgetter("_join_config.enable")
 # The number that the next autograd node of this thread will get.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
@@ -35,18 +36,12 @@ T = TypeVar("T")
 
 
 def persistent_names(module: nn.Module) -> list[str]:
-    """The names of the module's own persistent buffers."""
     skipped = module._non_persistent_buffers_set
     return [name for name, _ in module._buffers.items() if name not in skipped]
 
 
 def is_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
-
-
-def edit_count(tensor: Tensor) -> int:
-    """How often the tensor, or a view of it, was changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def with_edit_count_of(counter: Tensor, tensor: Tensor) -> Tensor:
@@ -72,7 +67,6 @@ def registries(module: nn.Module) -> list[Any]:
 
 @contextmanager
 def buffers_hidden(hidden: Iterable[tuple[nn.Module, Collection[str]]]) -> Iterator[None]:
-    """Take the named buffers out of their modules for a while."""
     with ExitStack() as stack:
         for module, names in hidden:
             table = module._buffers
@@ -124,7 +118,6 @@ def state_prefix(path: str) -> str:
 
 
 def position(group: Any = None) -> tuple[int, int]:
-    """This process's rank and world size: (0, 1) without a process group."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(group), dist.get_world_size(group)
     return 0, 1
@@ -163,7 +156,6 @@ def is_recomputing() -> bool:
 
 
 def running_node_number() -> int:
-    """The number of the autograd node whose backward pass is running."""
     return torch._C._current_autograd_node()._sequence_nr()
 
 

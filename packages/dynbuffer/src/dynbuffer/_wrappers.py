@@ -4,7 +4,6 @@ DDP, FSDP and `AveragedModel` do not tell a model that it is being wrapped. They
 child, which PyTorch's module registration hook sees. Importing the package installs that hook.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -44,9 +43,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
 def compare_banks(model: nn.Module) -> None:
     for bank in model.modules():
         if isinstance(bank, MemoryBank):
-            state = bank._current(readable=False)
             bank._together("wrap", sync.compare, None)
-            vars(bank)["_state"] = replace(state, agreed=None, is_edited=False)
 
 
 def _guard_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
@@ -100,7 +97,6 @@ def compare_under_fsdp(module: nn.Module, *_: object) -> None:
 
 
 def compare_plain_buffers(model: nn.Module, group: Group, before: Any = None) -> dict[str, str]:
-    """Raise unless the ranks have the same `_summaries`, and return them."""
     channel = channel_of(group)
     if channel is None:
         return {}

@@ -1,21 +1,15 @@
 """The callback that an entry point adds to every `Trainer`, and Lightning's weight averaging."""
 
-from typing import Any
+from contextlib import suppress
 
-from lightning.pytorch import Callback, callbacks
+from lightning.pytorch import Callback
 
 from dynbuffer._callback import Hooks
-from dynbuffer._errors import UnsupportedError
+
+with suppress(ImportError):  # Lightning 2.5 has no weight averaging.
+    from lightning.pytorch.callbacks import EMAWeightAveraging, WeightAveraging
 
 __all__ = ["EMAWeightAveraging", "WeightAveraging"]
-
-
-def _needs_newer_lightning(*args: Any, **kwargs: Any) -> Any:
-    raise UnsupportedError("Weight averaging needs Lightning 2.6 or later. Upgrade Lightning.")
-
-
-WeightAveraging: Any = getattr(callbacks, "WeightAveraging", _needs_newer_lightning)
-EMAWeightAveraging: Any = getattr(callbacks, "EMAWeightAveraging", _needs_newer_lightning)
 
 
 class DynamicShapes(Hooks, Callback):

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from dynbuffer import MemoryBank, gathered
-from dynbuffer._bank.checkpoints import share_of
-from dynbuffer._bank.saved import Part
+from dynbuffer._bank.checkpoints import own_share
+from dynbuffer._bank.saved import Header, Part
 
 pytestmark = pytest.mark.quick
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -96,12 +96,14 @@ def test_parts_that_do_not_add_up_are_refused():
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.integers(1, 8))
 def test_sharing_out_loses_and_repeats_no_row(sizes, world):
     parts = [Part(size, 3 * size, 7) for size in sizes]
-    shares = [share_of(parts, rank, world) for rank in range(world)]
-    rows = [row for start, part in shares for row in range(start, start + part.size)]
-    assert rows == list(range(sum(sizes)))
-    assert all(part.size <= part.seen for _, part in shares)
-    assert sum(part.seen for _, part in shares) == 3 * sum(sizes)
+    rows = torch.arange(sum(sizes))
+    header = Header(3 * len(rows), 7, parts=parts)
+    shares = [own_share({"rows": rows}, header, rank, world) for rank in range(world)]
+    assert torch.equal(torch.cat([columns["rows"] for columns, _ in shares]), rows)
+    own = [Part(len(columns["rows"]), each.seen, each.seed) for columns, each in shares]
+    assert all(part.size <= part.seen for part in own)
+    assert sum(part.seen for part in own) == 3 * len(rows)
     if world == len(sizes):
-        assert [part for _, part in shares] == parts
+        assert own == parts
     else:
-        assert max(part.size for _, part in shares) == -(-sum(sizes) // world)
+        assert max(part.size for part in own) == -(-len(rows) // world)

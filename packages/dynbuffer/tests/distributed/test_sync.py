@@ -372,6 +372,30 @@ def test_the_next_append_notices_an_edit_on_any_rank(on_ranks):
     on_ranks(2, edit_on_a_rank_that_never_saves)
 
 
+def overwrite_an_edit(rank, folder):
+    saved = MemoryBank().state_dict()
+    for overwrite in MemoryBank.clear, lambda bank: bank.load_state_dict(saved):
+        for is_alike in True, False:
+            bank = MemoryBank()
+            append(bank, rank)
+            if rank or is_alike:
+                bank.rows.numpy().fill(7)
+            overwrite(bank)
+            if not is_alike:
+                with pytest.raises(ValueError, match=r"after editing 'bank'.* on ranks \[1\]"):
+                    append(bank, rank)
+            append(bank, rank)
+    bank.rows.numpy()[0] += rank
+    with pytest.raises(ValueError, match="hold different banks"):
+        bank.rows = torch.zeros(2, 1)
+    bank.clear()  # The ranks have been told, and may start again.
+    append(bank, rank)
+
+
+def test_an_edit_is_noticed_even_after_its_rows_are_gone(on_ranks):
+    on_ranks(2, overwrite_an_edit)
+
+
 def save_without_edits(rank, folder):
     for policy in "fifo", "reservoir", "balanced":
         bank = MemoryBank(7, policy)

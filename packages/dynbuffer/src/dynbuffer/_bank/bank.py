@@ -4,7 +4,7 @@ import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx, nn
@@ -19,12 +19,11 @@ from dynbuffer._bank.module import BankModule
 from dynbuffer._bank.policies import POLICIES, appended, priorities
 from dynbuffer._bank.saved import COLUMN, HEADER, LABELS, PRIORITY, column_names, is_entry
 from dynbuffer._bank.store import Columns, State, checksums, length, selected
+from dynbuffer._compat import T
 from dynbuffer._errors import InvalidValueError, UnknownColumnError, UnsupportedError
 from dynbuffer._load.declare import as_names, walk
 from dynbuffer._load.placeholders import substituted
 from dynbuffer._load.tensors import compact
-
-T = TypeVar("T")
 
 
 class MemoryBank(BankModule):
@@ -207,6 +206,7 @@ class MemoryBank(BankModule):
         """Forget the rows and columns, and their shapes, as if nothing had been appended."""
         with self._lock:
             state = self._changeable(readable=False)
+            self._leave(is_overwritten=True)
             self._replace(State.of(self._empty(state.device), 0, state.seed))
 
     def __len__(self) -> int:
@@ -237,6 +237,9 @@ class MemoryBank(BankModule):
         channel = None if self._local else channel_of(self.group)
         if channel is None or _compat.hf_load_arguments():  # One rank may load a model alone.
             return value
+        state = self._current(readable=False)
+        if state.views is not None and state.has_edits():  # An edit needs a read first.
+            self._replace(State.of(state.views, state.seen, state.seed))  # To be compared whole.
         with channel.meeting(f"{self._name}.{call}"):
             return collective(channel, self._state, value)
 
@@ -246,20 +249,18 @@ class MemoryBank(BankModule):
         checks.count_rows(batch)
         batch = {name: t.detach() if t.requires_grad else t for name, t in batch.items()}
         with self._lock:
-            state = self._changeable(readable=False)
-            if state.views is not None and state.has_edits():  # An edit needs a read first.
-                state = State.of(state.views, state.seen, state.seed, is_edited=True)
-                vars(self)["_state"] = state  # The ranks will now compare all their rows.
+            self._changeable(readable=False)
             is_gathered = self._replicated or rows.is_meta
             collective = sync.same_rows if is_gathered else sync.gathered_batch
             batch = self._together("append", collective, batch)
+            state = self._state
             store = appended(state, batch, self._policy, self._max_rows)
             if agreed := state.agreed:
                 sums = checksums({name: t.to(store.block[name]) for name, t in batch.items()})
                 before = State(agreed, state.seen, state.seed)
                 agreed = appended(before, sums, self._policy, self._max_rows)
             seen = max(state.seen, state.size) + length(batch)
-            is_compared = _compat.position()[1] > 1
+            is_compared = self._channel is not None
             new = State(store, seen, state.seed, agreed, is_compared, was_read=state.was_read)
             is_same_form = state.size > 0 and store.block.keys() == state.columns.keys()
             self._replace(new, is_same_form)

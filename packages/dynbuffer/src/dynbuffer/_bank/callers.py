@@ -63,9 +63,11 @@ class Change:
                 self._counter = torch.empty(0, device="cpu")
             return _compat.with_edit_count_of(self._counter, entry).as_subclass(Watched)
 
+    def is_written(self) -> bool:
+        return self._counter is not None and _compat.edit_count(self._counter) > 0
+
     def check_state_dicts(self) -> None:
-        is_edited = self._counter is not None and _compat.edit_count(self._counter)
-        if is_edited and not _compat.dcp_set_arguments():  # That reads a bank, then loads it.
+        if self.is_written() and not _compat.dcp_set_arguments():  # That reads, and then loads.
             raise UnsupportedError(
                 "Other code has written into this bank's state dict, which may have blended its "
                 "rows or replaced only some. After filling a state dict, pass it to "

@@ -1,31 +1,33 @@
-"""Messages and tensors between the ranks, on connections that only this package uses.
+"""Messages and tensors between the ranks until they exit, on connections of this package's own.
 
 On a shared process group, a lone append could pair with DDP's all-reduce and spoil both.
 """
 
 import json
 import logging
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, cached_property
+from multiprocessing import parent_process, util
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from dynbuffer import _compat
-from dynbuffer._errors import InvalidValueError, UnsupportedError
+from dynbuffer._errors import DynbufferError, InvalidValueError, UnsupportedError
 from dynbuffer._load.tensors import as_bytes
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
 SECONDS_UNTIL_REPORT = 20.0
-_POLL = timedelta(seconds=0.5)
-_USUAL_MESSAGE_BYTES = 512
 _REMEDY = (
     "Every rank must make the same calls in the same order. A rank that has no rows appends an "
     "empty batch. For a bank that one rank fills alone, use MemoryBank(local=True). If only some "
@@ -50,14 +52,16 @@ class Channel:
         self.rank = dist.get_rank(group)
         self.ranks = dist.get_process_group_ranks(group)  # Their numbers in the whole job.
         self.has_nccl = "nccl" in dist.get_backend_config(group)
-        store, self._timeout = _compat.store_and_timeout(group)
-        # A store can outlive its group, and still hold the keys of an earlier channel.
-        generation = store.add(f"dynbuffer/generation/{self.rank}", 1)
-        self._store = dist.PrefixStore(f"dynbuffer/{generation}", store)  # type: ignore[attr-defined]
+        self._group_store, self._timeout = _compat.store_and_timeout(group)
         self._lock = threading.Lock()
         self._round = 0
         self._call = ""
         self._failure: str | None = None
+        self.banks: WeakSet[Any] = WeakSet()
+        self.overwritten_edits: list[str] = []  # The next comparison of banks takes these.
+        self.last_edits: list[str] = []  # These wait for exit, as ranks free banks at other times.
+        self.has_refused_save = False  # If so, the other ranks may be waiting elsewhere at exit.
+        util.Finalize(None, self._close, exitpriority=-1)  # Unlike `atexit`, this runs in a fork.
 
     @contextmanager
     def meeting(self, call: str) -> Iterator[None]:
@@ -74,8 +78,7 @@ class Channel:
 
     def exchange(self, message: Any) -> list[Any]:
         """Every rank's message, which is anything that JSON holds."""
-        text = json.dumps([self._call, message]).encode()
-        texts = self._exchange_text(text, _USUAL_MESSAGE_BYTES)
+        texts = self._exchange_text(json.dumps([self._call, message]).encode())
         calls, messages = zip(*map(json.loads, texts), strict=True)
         if len(set(calls)) > 1:
             raise InvalidValueError(f"The ranks are out of step: {self.describe(calls)}. {_REMEDY}")
@@ -91,13 +94,32 @@ class Channel:
         return [part[:count] for part, count in zip(parts, counts, strict=True)]
 
     def describe(self, values: Any) -> str:
-        """One value for each rank, in words. Ranks with the same value are named together."""
         holders: dict[str, list[int]] = {}
         for rank, value in zip(self.ranks, values, strict=True):
             holders.setdefault(str(value), []).append(rank)
         return "; ".join(f"{value} on ranks {ranks}" for value, ranks in holders.items())
 
-    def _exchange_text(self, text: bytes, size: int) -> list[bytearray]:
+    def _close(self) -> None:
+        """Unless the process fails anyway, fail it if other ranks' saves may lack an edit."""
+        for bank in list(self.banks):
+            bank._leave()
+        edits = sorted(self.overwritten_edits + self.last_edits)
+        error = sys.exception() if parent_process() else getattr(sys, "last_value", None)
+        if not edits or getattr(error, "code", error):
+            return
+        # A rank without edits does not come, and its exit ends the exchange with an error.
+        with suppress(DynbufferError), self.meeting("the comparison of edits at exit"):
+            if not self.has_refused_save and all(each == edits for each in self.exchange(edits)):
+                return
+        sys.stdout.flush()
+        sys.stderr.write(
+            f"Rank {self.ranks[self.rank]} ends after {', '.join(edits)}. Not all ranks confirmed "
+            "that edit, so what they saved may lack it. Make it on every rank, and then run "
+            "`bank.rows = bank.rows`. For each rank's own rows, use local=True.\n"
+        )
+        os._exit(1)  # An exception cannot change the exit status any more.
+
+    def _exchange_text(self, text: bytes, size: int = 512) -> list[bytearray]:
         buffers = [bytearray(size) for _ in self.ranks]
         own = torch.frombuffer(bytearray(text[:size].ljust(size, b"\n")), dtype=torch.uint8)
         self._all_gather([torch.frombuffer(each, dtype=torch.uint8) for each in buffers], own)
@@ -113,7 +135,7 @@ class Channel:
 
         def is_done() -> bool:
             with suppress(RuntimeError):  # A real failure is raised again below.
-                work.wait(_POLL)
+                work.wait(timedelta(seconds=0.5))
             return bool(work.is_completed())
 
         self._wait_until(is_done)
@@ -121,6 +143,9 @@ class Channel:
 
     @cached_property
     def _gloo(self) -> Any:
+        # A store can outlive its group, and still hold the keys of an earlier channel.
+        generation = self._group_store.add(f"dynbuffer/generation/{self.rank}", 1)
+        self._store = dist.PrefixStore(f"dynbuffer/{generation}", self._group_store)  # type: ignore[attr-defined]
         self._store.set(f"connected/{self.rank}", "")
         keys = [f"connected/{rank}" for rank in range(len(self.ranks))]
 
@@ -141,7 +166,6 @@ class Channel:
         return getattr(dist, backend)(store, self.rank, len(self.ranks), timeout)
 
     def _wait_until(self, is_done: Callable[[], bool]) -> None:
-        """Wait for the other ranks. Say who is missing after a while, and fail at the timeout."""
         self._round += 1
         start = time.monotonic()
         is_reported = False
@@ -158,7 +182,7 @@ class Channel:
         # Adding 0 reads a number from the store, without waiting for its key to exist.
         rounds = {rank: self._store.add(f"waiting/{i}", 0) for i, rank in enumerate(self.ranks)}
         missing = [rank for rank in self.ranks if rounds[rank] != self._round]
-        return f"rank {dist.get_rank()} has waited {seconds:.0f} s for ranks {missing}."
+        return f"rank {self.ranks[self.rank]} has waited {seconds:.0f} s for ranks {missing}."
 
 
 _channel = cache(Channel)

@@ -1,6 +1,6 @@
 """Check a bank's entries in a checkpoint, and gather or share out the rows of local banks."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from dynbuffer import _compat
@@ -37,7 +37,6 @@ def check_whole(columns: Columns, header: Header, expected: Collection[str]) -> 
 
 
 def gathered_entries(state: State, group: Group, call: str) -> Columns:
-    """The state dict entries of a local bank, with the rows of all ranks in rank order."""
     columns = {name: compact(column).cpu() for name, column in state.columns.items()}
     parts = [Part(state.size, state.seen, state.seed)]
     if channel := channel_of(group):
@@ -50,23 +49,20 @@ def gathered_entries(state: State, group: Group, call: str) -> Columns:
 
 
 def own_share(columns: Columns, header: Header, rank: int, world: int) -> tuple[Columns, Header]:
-    """This rank's part of gathered rows."""
-    total = sum(part.size for part in header.parts)
+    """The rows that this rank saved, or an even share at another world size."""
+    parts = header.parts
+    total = sum(part.size for part in parts)
     if total != length(columns):
         raise InvalidValueError(f"the ranks saved {total} rows, but there are {length(columns)}.")
-    start, part = share_of(header.parts, rank, world)
-    # A slice would keep the rows of all ranks alive.
-    share = {name: compact(t) for name, t in sliced(columns, start, start + part.size).items()}
-    return share, Header(part.seen, part.seed)
-
-
-def share_of(parts: Sequence[Part], rank: int, world: int) -> tuple[int, Part]:
-    """Where a rank's rows start: those it saved, or an even share at another world size."""
     if len(parts) == world:
-        return sum(part.size for part in parts[:rank]), parts[rank]
-    total = sum(part.size for part in parts)
-    seen = sum(part.seen for part in parts)
-    start = total * rank // world
-    stop = total * (rank + 1) // world
-    share = seen * stop // total - seen * start // total if total else 0
-    return start, Part(stop - start, share, parts[rank % len(parts)].seed)
+        start = sum(part.size for part in parts[:rank])
+        stop = start + parts[rank].size
+        seen = parts[rank].seen
+    else:
+        start = total * rank // world
+        stop = total * (rank + 1) // world
+        all_seen = sum(part.seen for part in parts)
+        seen = all_seen * stop // total - all_seen * start // total if total else 0
+    # A slice would keep the rows of all ranks alive.
+    share = {name: compact(t) for name, t in sliced(columns, start, stop).items()}
+    return share, Header(seen, parts[rank % len(parts)].seed)

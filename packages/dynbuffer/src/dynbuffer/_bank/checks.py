@@ -76,7 +76,6 @@ def query_dimensions(queries: object, rows: Tensor) -> tuple[int, ...]:
 
 
 def column_key(name: object) -> str:
-    """The name of a column's buffer."""
     if not isinstance(name, str) or not name.isidentifier() or name in _RESERVED:
         raise InvalidValueError(
             f"A column cannot be named {name!r}. Use a Python identifier other than {_RESERVED}."
@@ -85,7 +84,6 @@ def column_key(name: object) -> str:
 
 
 def row_indices(indices: Any, size: int) -> Tensor:
-    """Row numbers or a mask, as checked int64 row numbers."""
     if isinstance(indices, Tensor) and indices.dtype == torch.uint8:
         raise InvalidTypeError("uint8 could be a mask or row numbers. Cast it to bool or int64.")
     try:
@@ -113,7 +111,6 @@ def integer(name: str, value: Any, least: int) -> int:
 
 
 def row_count(name: str, value: Any, size: int, least: int) -> int:
-    """A number of rows to choose among `size`."""
     count = integer(name, value, least)
     if count > size:
         raise InvalidValueError(

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from dynbuffer import _compat
-from dynbuffer._bank import checkpoints
+from dynbuffer._bank import checkpoints, sync
 from dynbuffer._bank.callers import NEEDS_ROOM, Change, Marker, check_loader, check_same_rows
-from dynbuffer._bank.channel import Group
+from dynbuffer._bank.channel import Channel, Group, channel_of
 from dynbuffer._bank.checks import count_rows
 from dynbuffer._bank.saved import HEADER, MARKER, TABLE, Header, is_data, is_entry
 from dynbuffer._bank.store import Columns, State, Store, checksums
@@ -32,8 +32,6 @@ from dynbuffer._load.tensors import compact, holds_exactly
 
 
 class BankModule(DynamicBufferModule):
-    """Holds a `State`, and shows it to PyTorch."""
-
     dynamic_buffers = ("rows",)
     _max_rows: int | None
     _policy: str
@@ -46,6 +44,7 @@ class BankModule(DynamicBufferModule):
     _declared: tuple[str, ...] = ("rows",)  # The columns that an empty bank has.
     _replicated = False
     _local = False
+    _channel: Channel | None = None  # There is one while other ranks hold the bank too.
     _is_compiled = False
     _awaits_loader = False  # Whether `make_room` has filled the slots for a loader to replace.
     _lone_header: Header | None = None  # A loaded header whose rows are in a later file.
@@ -62,6 +61,17 @@ class BankModule(DynamicBufferModule):
             entries = dict.fromkeys([*state.columns, HEADER])
             changes.update(_buffers=entries | own, _awaits_loader=False)
         vars(self).update(changes)
+        if not is_same_form:  # The caller may still hold these tensors, and edit them.
+            self._current(readable=False)
+
+    def _leave(self, is_overwritten: bool = False) -> None:
+        """Note any edit for later, because the rows, the bank, its group or the process end."""
+        channel = vars(self).pop("_channel", None)
+        if channel and (state := self._state.readable(None)).has_edits():
+            edits = channel.overwritten_edits if is_overwritten else channel.last_edits
+            edits.append(f"editing '{self._name}' to {sync.summary(state.columns)}")
+
+    __del__ = _leave
 
     def _check_outside_changes(self) -> None:
         self._change.check_state_dicts()
@@ -74,10 +84,15 @@ class BankModule(DynamicBufferModule):
         with self._lock, _compat.outside_transforms():
             if self._awaits_loader:
                 self._finish_loading()
+            if self._local or _compat.position(self.group)[1] <= 1:
+                self._leave()
+            elif channel := channel_of(self.group):
+                vars(self)["_channel"] = channel
+                channel.banks.add(self)
             state = self._state
             if readable or state.views is not None:
                 state = state.readable(self._max_rows)
-            if not (state.agreed or state.is_edited or self._local) and _compat.position()[1] > 1:
+            if self._channel and not (state.agreed or state.is_edited):
                 state.agreed = Store.of(checksums(state.readable(None).columns))
             vars(self)["_state"] = state
         return state
@@ -129,6 +144,7 @@ class BankModule(DynamicBufferModule):
             state = self._current()
             columns = {name: function(column) for name, column in state.columns.items()}
             vars(self)["_state"] = State.of(columns, state.seen, state.seed, state.has_edits())
+            self._current()
 
     def _empty(self, device: torch.device | None) -> Columns:
         with torch.inference_mode(False):
@@ -197,7 +213,9 @@ class BankModule(DynamicBufferModule):
                 "the state dict inside `with dynbuffer.gathered(model):`, which all ranks enter."
             )
         with self._lock:
-            if _compat.position(self.group)[1] > 1 and self._current().has_edits():
+            state = self._current()
+            if self._channel and state.has_edits():
+                self._channel.has_refused_save = True
                 raise UnsupportedError(
                     f"'{self._name}' was edited in place, so this could lose other ranks' edits. "
                     "If all made the same edit, have all run `bank.rows = bank.rows`, which "
@@ -209,10 +227,9 @@ class BankModule(DynamicBufferModule):
         return self._plain_attributes()
 
     def _plain_attributes(self) -> dict[str, Any]:
-        """The attributes, with the state as the plain tensors and numbers that a pickle holds."""
         state = self._current()
         attributes: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        for name in "_state", "_lock", "_change", "_is_compiled", "group":
+        for name in "_state", "_lock", "_change", "_channel", "_is_compiled", "group":
             attributes.pop(name, None)
         columns = {name: compact(column) for name, column in state.columns.items()}
         buffers = {**self._buffers, **columns}
@@ -254,7 +271,7 @@ class BankModule(DynamicBufferModule):
         header = Header.read(notes[HEADER], notes.get(TABLE)) if HEADER in notes else None
         if header and not columns:  # The rows may have come before the header, or may follow.
             if old.size:
-                self._replace(State.of(old.columns, header.seen, header.seed))
+                self._replace(State.of(old.columns, header.seen, header.seed, old.has_edits()))
             self._lone_header = header
             return
         if "rows" not in columns:
@@ -271,6 +288,8 @@ class BankModule(DynamicBufferModule):
         device = columns["rows"].device if assign or old.device.type == "meta" else old.device
         columns = {name: column.to(device, copy=not assign) for name, column in columns.items()}
         columns = columns if len(columns["rows"]) else self._empty(device) | columns
+        if not self._change.is_written():  # Filling a state dict in order to load it is no edit.
+            self._leave(is_overwritten=True)
         self._replace(State.of(columns, header.seen, header.seed))
 
     def _make_room(self, entries: dict[str, Tensor]) -> None:

@@ -17,7 +17,6 @@ _DRAWS_PER_HASH = 128
 
 
 def appended(state: State, batch: Columns, policy: str, max_rows: int | None) -> Store:
-    """The store after this batch."""
     count = length(batch)
     store = state.store
     seen = max(state.seen, store.size)

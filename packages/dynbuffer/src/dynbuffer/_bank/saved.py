@@ -20,8 +20,6 @@ VERSION = 2
 
 
 class Part(NamedTuple):
-    """One rank's part of gathered rows."""
-
     size: int
     seen: int
     seed: int

@@ -41,7 +41,6 @@ def search(queries: Tensor, rows: Tensor, k: int, metric: str) -> tuple[Tensor, 
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
-    """The float dtype in which to compute with this tensor's values."""
     if tensor.is_complex():
         raise InvalidValueError("Distances need real numbers. Store torch.view_as_real(rows).")
     is_wide = tensor.dtype != torch.float32 and tensor.element_size() >= 4
@@ -147,7 +146,6 @@ def _keep_lowest(bounds: Tensor, indices: Tensor, scores: Tensor, start: int) ->
 def _nearest(
     queries: Tensor, rows: Tensor, candidates: Tensor, k: int, metric: str
 ) -> tuple[Tensor, Tensor]:
-    """Each query's `k` nearest candidates, by the differences of the embedded points."""
     queries = queries.to(_widest_dtype(queries)) if metric == "cosine" else queries
     neighbours = F.embedding(candidates.to(rows.device), rows).to(queries)
     differences = _embedded(neighbours, metric) - _embedded(queries, metric)[:, None]

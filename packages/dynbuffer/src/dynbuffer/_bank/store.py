@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from dynbuffer._bank.saved import LABELS, PRIORITY
-from dynbuffer._compat import edit_count
 from dynbuffer._load.tensors import identical, row_checksums
 
 # The rows and the named columns, all of one length, by the name of their buffer.
@@ -102,20 +101,16 @@ class Store(NamedTuple):
     def moved(self, capacity: int, newest: int) -> "Store":
         """With the `newest` rows at the start of a new block."""
         block = _allocated(self.block, capacity)
-        stop = newest
-
-        def move(piece: Columns) -> Columns:
-            nonlocal stop
-            size = length(piece)
+        count = min(self.stop - self.start, newest)
+        stop = newest - count
+        _write(block, stop, sliced(self.block, self.stop - count, self.stop))
+        for index in reversed(range(len(self.pieces))):
+            size = length(self.pieces[index])
             count = min(size, stop)
             stop -= count
-            _write(block, stop, sliced(piece, size - count, size))
-            return sliced(block, stop, stop + count) if count == size else piece
-
-        move(self.window())
-        for index in reversed(range(len(self.pieces))):
-            # The copy takes the piece's place, which frees it and leaves this store valid.
-            self.pieces[index] = move(self.pieces[index])
+            _write(block, stop, sliced(self.pieces[index], size - count, size))
+            if count == size:  # The copy takes the piece's place, which frees it.
+                self.pieces[index] = sliced(block, stop, stop + count)
         return Store(block, 0, newest, newest, [])
 
 
@@ -130,18 +125,18 @@ class State:
     # does not count edits through `.data` or NumPy.
     agreed: Store | None = None
     is_compared: bool = False  # Whether all ranks are known to hold these same rows.
-    is_edited: bool = False  # Whether the rows were edited in place since the ranks last met.
+    is_edited: bool = False  # Whether the rows differed from `agreed` before they were moved.
     was_read: bool = False  # Whether the bank was read since it was last loaded or cleared.
     # The tensors that readers get. They are None from an append until the next read.
     views: Columns | None = None
-    view_marks: tuple[int, object] = (0, None)  # What `_marks` gave for the new views.
+    layouts: object = None  # How the new views lay in memory.
 
     @staticmethod
     def of(columns: Columns, seen: int, seed: int, is_edited: bool = False) -> "State":
         """A state that holds these very tensors, and never writes to them."""
         store = Store.of(columns)
-        marks = _marks(columns)
-        return State(store, seen, seed, is_edited=is_edited, views=columns, view_marks=marks)
+        layouts = _layouts(columns)
+        return State(store, seen, seed, is_edited=is_edited, views=columns, layouts=layouts)
 
     @property
     def size(self) -> int:
@@ -164,16 +159,14 @@ class State:
         return self if store is self.store else replace(self, store=store, was_read=True)
 
     def readable(self, max_rows: int | None) -> "State":
-        """With views for readers. If earlier views were edited or moved, a new store holds them."""
+        """With views for readers. If earlier views were moved, a new store holds them."""
         if self.views is None:
             store = self.joined(max_rows).store._replace(is_shared=True)
             views = store.views()
-            return replace(self, store=store, was_read=True, views=views, view_marks=_marks(views))
-        marks = _marks(self.views)
-        if marks == self.view_marks:
+            return replace(self, store=store, was_read=True, views=views, layouts=_layouts(views))
+        if _layouts(self.views) == self.layouts:
             return self
-        is_edited = marks[0] != self.view_marks[0] or self.has_edits()
-        return State.of(self.views, self.seen, self.seed, is_edited)
+        return State.of(self.views, self.seen, self.seed, self.has_edits())
 
     def has_edits(self) -> bool:
         """Whether a readable state holds anything that the ranks have not agreed on."""
@@ -181,7 +174,7 @@ class State:
             return self.is_edited
         agreed = self.agreed.joined(self.agreed.size).window()
         sums = checksums(self.columns)["rows"]
-        return not (sums.is_meta or torch.equal(agreed["rows"], sums))
+        return not (sums.is_meta or torch.equal(agreed["rows"].to(sums.device), sums))
 
 
 @torch.inference_mode(False)
@@ -192,10 +185,8 @@ def checksums(columns: Columns) -> Columns:
     return {"rows": torch.stack(sums).sum(0), **deciding}
 
 
-def _marks(columns: Columns) -> tuple[int, object]:
-    """How often the tensors were edited, and how they lie in memory."""
-    layouts = [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in columns.values()]
-    return sum(map(edit_count, columns.values())), layouts
+def _layouts(columns: Columns) -> object:
+    return [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in columns.values()]
 
 
 def length(columns: Columns) -> int:

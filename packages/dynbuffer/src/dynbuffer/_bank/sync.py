@@ -14,10 +14,12 @@ from dynbuffer._load.tensors import checksum
 
 def compare(channel: Channel, state: State, note: Any, is_compared: bool = False) -> list[Any]:
     """Check that the ranks hold the same bank. `note` travels along; all ranks' are returned."""
-    counts = f"{state.size} rows ({state.seen} seen, seed {state.seed})"
+    edits = channel.overwritten_edits
+    counts = " after ".join([f"{state.size} rows ({state.seen} seen, seed {state.seed})", *edits])
+    edits.clear()
     banks, are_compared, notes = zip(*channel.exchange([counts, is_compared, note]), strict=True)
     if len(set(banks)) == 1 and state.size and not all(are_compared):
-        banks = tuple(channel.exchange(_summary(state.readable(None).columns)))
+        banks = tuple(channel.exchange(summary(state.readable(None).columns)))
     if len(set(banks)) > 1:
         raise InvalidValueError(
             f"The ranks hold different banks: {channel.describe(banks)}. Load, clear or edit a "
@@ -28,8 +30,7 @@ def compare(channel: Channel, state: State, note: Any, is_compared: bool = False
 
 
 def same_rows(channel: Channel, state: State, columns: Columns) -> Columns:
-    """The columns, once they are known to be the same on every rank."""
-    summaries = compare(channel, state, _summary(columns), state.is_compared)
+    summaries = compare(channel, state, summary(columns), state.is_compared)
     if len(set(summaries)) > 1:
         raise InvalidValueError(
             f"The ranks passed different rows: {channel.describe(summaries)}. Rows that are "
@@ -44,7 +45,6 @@ def first_ranks_indices(channel: Channel, state: State, indices: Tensor) -> Tens
 
 
 def gathered_batch(channel: Channel, state: State, batch: Columns) -> Columns:
-    """The batches of all ranks, joined in rank order."""
     own = layout(batch, on_gpu=state.device.type == "cuda")
     layouts = compare(channel, state, own, state.is_compared)
     rows = all_rows(channel, batch, layouts, state.device)
@@ -85,6 +85,6 @@ def all_rows(channel: Channel, own: Columns, layouts: list[Any], gpu: Any = None
     return columns
 
 
-def _summary(columns: Columns) -> str:
+def summary(columns: Columns) -> str:
     total = sum(checksum(column) for column in columns.values())
     return f"{length(columns)} rows with checksum {total % 2**64:x}"

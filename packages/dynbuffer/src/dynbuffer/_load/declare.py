@@ -168,7 +168,6 @@ def _named_buffers(
 
 
 def load_buffers_and_parameters(load: Load, names: Collection[str]) -> None:
-    """Load the named buffers, and the module's dynamic parameters."""
     module = load.module
     registered = set(_compat.persistent_names(module))
     for name in names:

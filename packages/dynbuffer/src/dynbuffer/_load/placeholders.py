@@ -40,8 +40,6 @@ class _SizeWithRemedy(tuple[int, ...]):
 
 
 class Placeholder(Watched):
-    """An empty entry of a state dict."""
-
     def size(self, dim: int | None = None) -> Any:
         return _SizeWithRemedy(self.shape) if dim is None else self.shape[dim]
 

@@ -100,11 +100,9 @@ class Load:
         return value.detach() if value.requires_grad or isinstance(value, Watched) else value
 
     def fail(self, name: str, reason: object) -> None:
-        """Add to the errors that `load_state_dict` raises at its end."""
         self.error_msgs.append(f'Cannot load "{self.prefix}{name}": {reason}')
 
     def replace_buffer(self, name: str, fixed_twins: dict[str, Any]) -> None:
-        """Give the buffer the checkpoint's tensor, and register it if need be."""
         saved: Any = self.state_dict.get(self.prefix + name)
         try:
             if stands_for_none(saved) or (saved is None and self.held_tensor.get(name) is False):
@@ -162,7 +160,6 @@ class Load:
         return value.to(device, dtype, copy=True)
 
     def resize_parameter(self, name: str) -> None:
-        """Give the parameter the shape of its entry, which PyTorch's load then copies."""
         saved = self.state_dict.get(self.prefix + name)
         try:
             if name not in _compat.parameters(self.module):

@@ -82,7 +82,6 @@ def _weights(count: int, bits: int, device: torch.device) -> Tensor:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """The tensor's elements as one flat run of bytes."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
