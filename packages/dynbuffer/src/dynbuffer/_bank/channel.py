@@ -104,7 +104,7 @@ class Channel:
         for bank in list(self.banks):
             bank._leave()
         edits = sorted(self.overwritten_edits + self.last_edits)
-        error = sys.exception() if parent_process() else getattr(sys, "last_value", None)
+        error: Any = sys.exception() if parent_process() else getattr(sys, "last_value", None)
         if not edits or getattr(error, "code", error):
             return
         # A rank without edits does not come, and its exit ends the exchange with an error.
