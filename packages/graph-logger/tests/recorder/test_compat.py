@@ -81,7 +81,7 @@ def test_global_hooks_and_warning_filters_are_removed_whole():
     assert compat.compiler_is_loaded() == ("torch._dynamo" in sys.modules) is True
 
 
-def test_a_dispatch_mode_that_only_the_stack_holds_is_freed_once():
+def test_a_dispatch_mode_is_freed_once():
     freed = []
 
     class Counted(compat.DispatchMode):
@@ -89,8 +89,8 @@ def test_a_dispatch_mode_that_only_the_stack_holds_is_freed_once():
             freed.append(1)
 
     for _ in range(50):
-        compat.push_dispatch_mode(Counted())
-        compat.pop_dispatch_mode()
+        with compat.dispatch_mode_on(Counted()):
+            compat.push_dispatch_mode(torch._C._pop_torch_dispatch_stack(None))  # As `repr` does.
         gc.collect(0)
     assert len(freed) == 50
 

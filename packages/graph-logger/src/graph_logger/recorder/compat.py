@@ -56,9 +56,17 @@ def push_dispatch_mode(mode: Any) -> None:
 
 def pop_dispatch_mode() -> None:
     """Turn the innermost dispatch mode off."""
-    # Torch 2.6 uses the mode after freeing it, if the stack held the last reference.
-    _kept = innermost_dispatch_mode()
     torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def dispatch_mode_on(mode: Any) -> Iterator[None]:
+    """This also keeps the mode alive. Torch 2.6 crashes on popping one that nothing else holds."""
+    push_dispatch_mode(mode)
+    try:
+        yield
+    finally:
+        pop_dispatch_mode()
 
 
 def innermost_dispatch_mode() -> object:
@@ -69,12 +77,26 @@ def innermost_dispatch_mode() -> object:
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     """A dispatch mode that does not load the compiler, which takes seconds."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def let_through_dispatch_modes(operator: Any) -> None:
+    """On torch 2.6 a higher-order operator needs a rule for each dispatch mode that is on."""
+    if hasattr(_python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
+        return
+    for kind in set(DispatchMode.__subclasses__()).difference(operator.python_key_table):
+        operator.py_impl(kind)(lambda _, *args, **kwargs: operator(*args, **kwargs))
 
 
 def call_with_generator(
@@ -93,11 +115,8 @@ def call_with_generator(
     # Such as `randn_like`. Its kernel calls one that takes a generator, which the mode must see.
     keys: Any = torch._C.DispatchKey
     key = keys.NestedTensorCPU if getattr(args[0], "is_nested", False) else keys.CPU
-    push_dispatch_mode(mode)
-    try:
+    with dispatch_mode_on(mode):
         return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
-    finally:
-        pop_dispatch_mode()
 
 
 def dropped_arguments(

@@ -90,8 +90,7 @@ def isolated(last_update: int | None) -> Iterator[None]:
         for kind in compat.OPERATOR_CLASSES:
             substitute(stack, kind, "__call__", partial(_call_known_operator, kind.__call__))
         if is_distributed():
-            compat.push_dispatch_mode(_LocalCollectives())
-            stack.callback(compat.pop_dispatch_mode)
+            stack.enter_context(compat.dispatch_mode_on(_LocalCollectives()))
             _cut_direct_connections(stack)
         yield
 

@@ -82,6 +82,8 @@ class OpMode(TorchFunctionMode):
         caller = sys._getframe(1)
         if op.in_python and (dropped := compat.dropped_arguments(func, args, kwargs, caller)):
             kwargs = {**(kwargs or {}), **dropped}
+        if op.higher_order:
+            compat.let_through_dispatch_modes(func)
         if op.higher_order and self.compiler_paused and compat.has_closures(args):
             self.may_compile = self.needs_compiler = True
             return compat.call_with_closures_lifted(self, func, args, kwargs or {})

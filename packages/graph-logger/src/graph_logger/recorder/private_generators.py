@@ -54,8 +54,7 @@ def private_generators() -> Iterator[None]:
         own = torch.Generator("cpu").set_state(torch.default_generator.get_state())
         copies = {id(generator): copy.deepcopy(generator) for generator in shared}
         stack.callback(_COPIES.reset, _COPIES.set(copies | {id(torch.default_generator): own}))
-        compat.push_dispatch_mode(_OwnDraws(own))
-        stack.callback(compat.pop_dispatch_mode)
+        stack.enter_context(compat.dispatch_mode_on(_OwnDraws(own)))
         yield
 
 
@@ -117,15 +116,9 @@ def _proxy(generator: Any, base: type = object) -> Any:
 class _OwnDraws(compat.DispatchMode):
     """Hands a generator to each op that would draw from the CPU's global one."""
 
-    supports_higher_order_operators = True
-
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()
         self._generator = generator
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
