@@ -10,6 +10,8 @@ from outfeed_layers import (
     HealthCheck,
     NpzSink,
     OutfeedCallback,
+    OutfeedError,
+    OutfeedWarning,
     Statistics,
     probe,
     read_npz,
@@ -136,6 +138,18 @@ def test_a_loop_of_the_users_own():
         for x, y in zip(support.batches(support.X), support.batches(support.Y), strict=True):
             step(x, y)
     agree_with_the_replay(queue)
+
+
+def test_a_loop_that_the_tap_cannot_record_is_refused():
+    model = support.classifier()
+    seen, _ = trainer(model, recorded(model, jit=support.JIT))
+    step, _ = trainer(model, support.JIT or (lambda function: function))
+    step(support.X, support.Y)
+    with pytest.warns(OutfeedWarning), tap(model, gradients=True) as queue:  # noqa: PT031
+        seen(support.X, support.Y)
+        step(support.X, support.Y)
+    with pytest.raises(OutfeedError, match=r"incomplete.*@recorded"):
+        queue.dequeue()
 
 
 def test_a_block_that_the_backward_pass_computes_again_is_recorded_once():

@@ -173,7 +173,7 @@ def test_the_batch_of_a_direct_call_and_a_clash_of_names():
 
 
 @compiling_backends
-def test_a_function_traced_before_the_tap_is_reported():
+def test_layers_in_a_function_traced_before_the_tap_are_named():
     inner = classifier()
     traced = JIT(lambda x: inner(x))
     traced(X)
@@ -186,10 +186,6 @@ def test_a_function_traced_before_the_tap_is_reported():
         def call(self, x):
             return self.relu(traced(x))
 
-    with tap(inner) as queue:
-        traced(X)
-    with pytest.raises(OutfeedError, match="traced earlier is not seen"):
-        queue.dequeue()
     model = Outer()
     model(X)
     named = "leaves out '(net|doubled|hidden|classes)'"
@@ -379,7 +375,6 @@ def test_the_queue_does_not_keep_the_model_alive():
     assert np.isfinite(queue.dequeue()["hidden"][0]).all()
 
 
-@one_backend
 def test_training_that_the_tap_did_not_see_is_reported():
     model = classifier()
     block = tap(model, phases="train")
@@ -388,36 +383,6 @@ def test_training_that_the_tap_did_not_see_is_reported():
         fit(model, callbacks=[late])
 
 
-@compiling_backends
-def test_a_loop_that_was_traced_before_the_tap_makes_the_queue_refuse_once():
-    model = classifier()
-    weights = model.trainable_weights
-    model.optimizer.build(weights)
-    ones = [keras.ops.ones(weight.shape) for weight in weights]
-    apply = JIT(lambda: model.optimizer.apply(ones))
-    descend = JIT(lambda values: [value - 0.1 for value in values])
-
-    def train():
-        if BACKEND == "tensorflow":
-            apply()
-            apply()
-        else:
-            for weight, value in zip(weights, descend([w.value for w in weights]), strict=True):
-                weight.assign(value)
-
-    train()
-    look = model if BACKEND == "tensorflow" else model.predict_on_batch
-    block = tap(model, gradients=True)
-    with pytest.warns(OutfeedWarning, match="@recorded"), block as queue:  # noqa: PT031
-        train()
-        look(X)
-    with pytest.raises(OutfeedError, match=r"incomplete.*@recorded"):
-        queue.dequeue()
-    (record,) = queue
-    close(record["hidden"], forward(model.get_weights(), X)["hidden"])
-
-
-@pytest.mark.filterwarnings("ignore:The weights were set to new JAX arrays")
 def test_changing_the_weights_in_a_tap_keeps_its_records_readable():
     model = classifier()
     with tap(model) as queue:
@@ -461,25 +426,3 @@ def test_loading_weights_is_not_taken_for_training(tmp_path):
     with warnings.catch_warnings(action="error", category=OutfeedWarning), tap(model):
         model.set_weights(WEIGHTS)
         model.predict(X, verbose=0)  # On JAX, this assigns the weights back.
-
-
-@pytest.mark.backends("tensorflow", "torch")
-def test_a_loop_that_the_tap_did_not_see_is_reported_though_weights_are_loaded_after_it():
-    model = classifier()
-
-    def step():
-        if BACKEND == "torch":
-            return model(X).square().sum().backward()
-        return model.optimizer.apply([keras.ops.ones(w.shape) for w in model.trainable_weights])
-
-    if BACKEND == "tensorflow":
-        model.optimizer.build(model.trainable_weights)
-        step = JIT(step)
-    step()
-
-    def train_and_load():
-        step()
-        model.set_weights(WEIGHTS)
-
-    with pytest.warns(OutfeedWarning, match="@recorded"), tap(model, phases="train"):
-        train_and_load()

@@ -208,6 +208,15 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
             self._write_unread()
             self._close_sinks()
 
+    def _check_sinks_are_complete(self) -> None:
+        """Nobody else reads the queue, and whoever reads the sinks cannot tell what they lack."""
+        if self._sinks and (gap := self._queue.diagnostics.take_gap()):
+            self._store_rest()
+            raise OutfeedError(
+                f"The sinks of OutfeedCallback {self.name!r} lack some records, and keep those "
+                f"that came. {gap}"
+            )
+
     def _write_unread(self) -> None:
         while (record := self._queue.buffer.take()) is not None:
             self._write(record)
@@ -220,6 +229,7 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
                 self._newest[record.phase] = record
             else:
                 self._use(record)
+        self._check_sinks_are_complete()
 
     def _use(self, record: Record) -> None:
         self._totals.add(record)

@@ -115,8 +115,7 @@ class OutfeedQueue(feed.Feeder):
 
     def __iter__(self) -> Iterator[Record]:
         """Take the records out one by one, oldest first. Raises as `dequeue` does."""
-        gap = self._state.diagnostics.gap
-        self._state.diagnostics.gap = None
+        gap = self._state.diagnostics.take_gap()
         if not len(self) and (reason := gap or self._state.why_empty()):
             raise OutfeedError(f"The outfeed queue is empty. {reason}")
         if gap:

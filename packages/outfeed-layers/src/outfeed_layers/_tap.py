@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import keras
 
+from outfeed_layers._backends import tensors
 from outfeed_layers._errors import OutfeedError
 from outfeed_layers._queue.options import DEFAULT_MAX_BYTES, OutfeedMode, Overflow, check_flag
 from outfeed_layers._queues import NEEDS_WITH, OutfeedQueue
@@ -14,7 +15,6 @@ from outfeed_layers._step import wiring
 from outfeed_layers._step.observer import Observer
 from outfeed_layers._step.recorder import Wanted
 from outfeed_layers._step.selection import Filters, check_layer_filters, check_model
-from outfeed_layers._step.unseen import noting_unseen_steps
 
 
 def tap(
@@ -115,14 +115,8 @@ class _Block(AbstractContextManager[OutfeedQueue]):
             self._observer.hook()
             self._queue._state.open_tap(self._observer, empty=not self._observer.layers)
             wiring.feeders_changed()
-            wanted = self._observer.wanted
-            self._overrides.enter_context(
-                noting_unseen_steps(
-                    self._model,
-                    self._queue._state,
-                    needs_training=wanted.gradients or wanted.weights,
-                )
-            )
+            if not tensors.tracing():
+                self._overrides.enter_context(self._observer.watching_outside())
         except BaseException:
             self._detach(*sys.exc_info())
             raise
@@ -131,10 +125,12 @@ class _Block(AbstractContextManager[OutfeedQueue]):
     def __exit__(self, *error: Any) -> None:
         self._detach(*error)
         reader = self._queue._state.reader
-        if reader and (callback := reader()):
+        if callback := reader and reader():
             callback._store_rest()
         if error[0] is None:
             self._observer.report_gaps()
+            if callback:
+                callback._check_sinks_are_complete()
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"The result of `tap` has no {name!r}. {NEEDS_WITH}")

@@ -88,7 +88,7 @@ def test_statistics_of_the_first_format_have_no_details_and_still_merge():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Files left open.
-def test_an_interrupt_at_any_line_stores_nothing_twice(tmp_path):
+def test_an_interrupt_at_any_line_stores_nothing_twice(tmp_path, request):
     def interrupted_at(line, folder):
         lines = iter(range(line))
 
@@ -110,6 +110,9 @@ def test_an_interrupt_at_any_line_stores_nothing_twice(tmp_path):
                 sys.settrace(before)
         return False
 
+    # Python 3.11 can fail if it finalises an interrupted archive while NumPy parses a header.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     line = 0
     while interrupted_at(line, folder := tmp_path / str(line)):
         assert [path.suffix for path in folder.iterdir()] == [".npz"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from numpy.typing import NDArray
@@ -30,6 +30,7 @@ class NewRecorder(Protocol):
 
 
 Report = Callable[[Any, Hashable], None]  # Takes a gradient, and the backward pass that it is from.
+Precompiled = Callable[[Any], None]  # Takes a function that was compiled ahead of time.
 RecordingFunction = Callable[..., tuple[Any, list[StepOutputs]]]
 Build = Callable[[NewRecorder], RecordingFunction]
 
@@ -55,13 +56,11 @@ class Guard:
     until_step_ends: "ExitStack[bool | None]"
 
 
-@dataclass
-class Training:
-    """What a backend has seen of training, wherever it ran."""
+@dataclass(eq=False)
+class TraceKey:
+    """Stands for the traces that were made while it was in force."""
 
-    has_run: bool = False
-    may_have_run: bool = False  # The weights were set in a way that loading them can take too.
-    steps: int = 0  # The optimizer's steps, on a backend that can count them.
+    witnesses: set[object] = field(default_factory=set)  # The taps that saw a layer called in one.
 
 
 class Tensors(Protocol):
@@ -106,8 +105,13 @@ class Tensors(Protocol):
     def probe(self, tensor: Any, anchor: Any, report: Report, guard: Guard | None = None) -> Any:
         """An identity that hands its gradient to `report`, and seems to depend on `anchor`."""
 
-    def watch_training(self, weights: list[Any], counter: Any) -> AbstractContextManager[Training]:
-        """Its result is complete on exit. `counter` is the optimizer's variable, or None."""
+    def reporting_gradients(
+        self, weights: list[Any], report: Callable[[], None]
+    ) -> AbstractContextManager[None]:
+        """A context in which a backward pass that reaches one of the weights calls `report`."""
+
+    def differentiating_weights(self) -> bool:
+        """Whether this call is part of such a pass, on a backend that cannot report those."""
 
     def backward_pass_patches(self) -> list[AbstractContextManager[None]]:
         """Contexts that a step has to run in for `probe` to tell its backward passes apart."""
@@ -118,11 +122,20 @@ class Tensors(Protocol):
     def reseeded(self, scope: Any, trace: int) -> AbstractContextManager[None]:
         """Gives the step that is traced in it random numbers that its other traces do not draw."""
 
-    def retracing(self, key: object) -> AbstractContextManager[None]:
+    def retracing(self, keys: frozenset[TraceKey]) -> AbstractContextManager[None]:
         """A context in which a function that was traced earlier runs its Python again.
 
-        A backend may reuse the traces that were made under an equal `key`.
+        It holds in this thread. Traces that were made under the same `keys` may be reused, and with
+        no keys all traces are.
         """
+
+    def retracing_elsewhere(
+        self, key: TraceKey, on_precompiled: Precompiled
+    ) -> AbstractContextManager[None]:
+        """The same for all threads, outside `retracing`. It reports what cannot be traced again."""
+
+    def may_run(self, precompiled: Any, layers: list[Any]) -> bool:
+        """Whether a function that `retracing_elsewhere` has reported seems to run the layers."""
 
     def aside(self) -> AbstractContextManager[None]:
         """A context that leaves the backend's own random state as it was."""

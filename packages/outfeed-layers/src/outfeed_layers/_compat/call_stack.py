@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
+from outfeed_layers._record import Phase
+
 _EXPORTERS = (
     "keras.src.export",
     "tensorflow.lite",
@@ -15,10 +17,21 @@ _EXPORTERS = (
     "torch.export",
     "torch.onnx",
 )
+_STEPS: dict[str, Phase] = {
+    "train_step": "train",
+    "test_step": "evaluate",
+    "predict_step": "predict",
+}
 
 
 def exporting() -> bool:
     return any(_module(frame).startswith(_EXPORTERS) for frame in _frames())
+
+
+def phase() -> Phase | None:
+    """The phase of the Keras step that is running. AutoGraph gives its function a prefix."""
+    names = (frame.f_code.co_name.removeprefix("tf__") for frame in _frames())
+    return next((_STEPS[name] for name in names if name in _STEPS), None)
 
 
 def in_tensorflow_transform() -> bool:
@@ -28,6 +41,11 @@ def in_tensorflow_transform() -> bool:
         or _module(frame).startswith("tensorflow.python.ops.parallel_for")
         for frame in _frames()
     )
+
+
+def in_jax_gradient() -> bool:
+    """The tracers do not show it inside a `jax.jit` that is itself differentiated."""
+    return any(_module(frame) == "jax._src.interpreters.ad" for frame in _frames())
 
 
 def in_rnn_loop() -> bool:

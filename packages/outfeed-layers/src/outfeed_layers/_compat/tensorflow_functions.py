@@ -3,9 +3,14 @@
 import copy
 from typing import Any
 
-from tensorflow.python.eager.polymorphic_function import atomic_function, polymorphic_function
+from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
+    concrete_function,
+    polymorphic_function,
+)
 
 Function = polymorphic_function.Function  # The class of what `tf.function` returns.
+ConcreteFunction = concrete_function.ConcreteFunction
 
 
 def untraced_copy(function: Any) -> Any:

@@ -24,6 +24,11 @@ class Diagnostics:
         self.gap = reason
         self.warn_once(reason)
 
+    def take_gap(self) -> str | None:
+        """The reason why records are missing, for the one read that raises it."""
+        gap, self.gap = self.gap, None
+        return gap
+
     def warn_once(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)

@@ -89,8 +89,7 @@ class QueueState:
         if not ran:
             return (
                 "No step has run with a layer, optimizer or tap that feeds it. Run `fit`, "
-                "`evaluate` or `predict` first. A function that `tf.function` or `jax.jit` traced "
-                "earlier is not seen: decorate it with `@recorded(model, jit=...)` instead."
+                "`evaluate` or `predict` first, or a function with `@recorded(model)`."
             )
         if not set(ran) & set(self.options.phases):
             return f"It keeps the phases {list(self.options.phases)}, and only {ran} ran."

@@ -17,10 +17,11 @@ from outfeed_layers._step.pending import HostRecord, Kind, read_only
 from outfeed_layers._step.recorder import Recorder, current_recorder
 
 _UNWRAPPED = (
-    "Values were offered inside a compiled function that outfeed-layers has not wrapped, so they "
-    "were not recorded. In `fit`, `evaluate` or `predict`, add `OutfeedCallback(queue)` to the "
-    "callbacks, which wraps the step. For a `tf.function` or `jax.jit` of your own, write "
-    "`@recorded(model, jit=tf.function)` or `@recorded(model, jit=jax.jit)` in its place."
+    "Values were offered in a step or a compiled function that outfeed-layers has not wrapped, so "
+    "they were not recorded. Open the tap before `fit`, `evaluate` or `predict` begins, or for "
+    "another queue add `OutfeedCallback(queue)` to their callbacks. For a `tf.function` or "
+    "`jax.jit` of your own, write `@recorded(model, jit=tf.function)` or "
+    "`@recorded(model, jit=jax.jit)` in its place."
 )
 
 
@@ -93,13 +94,15 @@ def reaches_host(queue: QueueState) -> bool:
     """Whether a call outside a wrapped step has values to record. If not, note the reason."""
     if call_stack.exporting() or _is_build_pass():
         return False
-    if tensors.tracing():
+    phases = queue.options.phases
+    is_traced = tensors.tracing()
+    is_lost = is_traced if "call" in phases else call_stack.phase() in phases
+    if is_traced:
         queue.diagnostics.missed = _UNWRAPPED
         queue.diagnostics.warn_once(_UNWRAPPED)
-        if "call" in queue.options.phases:
-            queue.diagnostics.gap = _UNWRAPPED
-        return False
-    return True
+    if is_lost:
+        queue.diagnostics.note_gap(_UNWRAPPED)
+    return not is_traced
 
 
 def _is_build_pass() -> bool:

@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from outfeed_layers._backends import steps
+from outfeed_layers._backends import steps, tensors
 from outfeed_layers._backends.interface import Build, RecordingFunction, StepOutputs
 from outfeed_layers._compat import keras_layers
 from outfeed_layers._queue.options import OutfeedMode
 from outfeed_layers._queue.state import QueueState
 from outfeed_layers._record import Phase
-from outfeed_layers._step import optimizers
+from outfeed_layers._step import optimizers, trace_keys
 from outfeed_layers._step.call_order import CallOrder
 from outfeed_layers._step.pending import PendingRecord, deliver
 from outfeed_layers._step.recorder import Recorder, StepInfo
@@ -87,6 +87,10 @@ class Step:
         ]
         function, patches = self._variant(chosen)
         with ExitStack() as stack:
+            stack.enter_context(tensors.retracing(trace_keys.of_other_taps(self.known)))
+            for queue in self._in_order:
+                if queue.observer:
+                    stack.enter_context(queue.observer.during_steps())
             # An observer that hooks no layer has no calls to number.
             if any(not queue.observer or queue.observer.sees_layers for queue in chosen):
                 stack.enter_context(self._call_order.followed())

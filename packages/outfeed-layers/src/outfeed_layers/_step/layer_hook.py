@@ -73,6 +73,8 @@ class _Hook(feed.Feeder):
     @tensors.uncompiled
     def _begin(self, args: Any) -> "_Call | None":
         recorder = current_recorder()
+        for observer in self.observers:
+            observer.note_call(recorder)
         if (recorder is not None and not recorder.listening) or keras_layers.in_symbolic_scope():
             return None
         outermost = False

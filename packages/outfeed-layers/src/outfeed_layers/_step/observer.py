@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import keras
 
 from outfeed_layers._backends import tensors
+from outfeed_layers._backends.interface import TraceKey
 from outfeed_layers._compat import keras_layers
 from outfeed_layers._compat.overrides import overridden
 from outfeed_layers._errors import OutfeedError, Unrecordable, listing
@@ -18,14 +18,11 @@ from outfeed_layers._step import attention, layer_hook
 from outfeed_layers._step.names import named_leaves, with_leaves
 from outfeed_layers._step.recorder import Recorder, StepObserver, Wanted
 from outfeed_layers._step.selection import LOOPS, Filter, NamedLayer, body_of, describe, select
+from outfeed_layers._step.trace_keys import TraceKeys
+from outfeed_layers._step.unseen import Unseen
 
 _BATCH_NAMES = {"x", "y", "sample_weight", "y_pred"}
 _ONLY_TENSORS = "Only tensors can be recorded, alone or in lists, tuples and dicts."
-_TRACED_EARLIER = (
-    "A layer inside a `tf.function` or `jax.jit` that was traced before the tap is not seen."
-)
-# For each model and choice of layers, a key under which no trace has a call of those layers.
-_EAGER_KEYS: WeakKeyDictionary[Any, dict[frozenset[int], object]] = WeakKeyDictionary()
 
 
 class Observer(StepObserver):
@@ -43,7 +40,8 @@ class Observer(StepObserver):
         self._filters = filters
         self._complete = False
         self._ran: set[int] = set()
-        self._phases_run: set[Phase] = set()
+        self._keys = TraceKeys(model)
+        self._unseen = Unseen(model, queue, wanted)
         # By phase, the names that an eager step computed in a compiled function.
         # Later steps reuse that function's trace, and so do not see those calls again.
         self._in_functions: dict[Phase, set[str]] = {}
@@ -92,6 +90,29 @@ class Observer(StepObserver):
             self._traces_running -= 1
             if not self._traces_running:
                 self.unhook()
+
+    def watching_outside(self) -> AbstractContextManager[None]:
+        """A context that notices what the tap loses outside the recorded steps."""
+        return self._unseen.watching(self._keys.get("outside", self.layers))
+
+    def during_steps(self) -> AbstractContextManager[None]:
+        return self._unseen.during_steps()
+
+    def note_call(self, recorder: Recorder | None) -> None:
+        """A hooked layer is called, whether the call is recorded or not."""
+        is_known = recorder is not None and self.queue in recorder.known
+        if not is_known and tensors.tracing():
+            self._keys.note_call("outside")
+        if self.on_demand or keras_layers.in_symbolic_scope():
+            return
+        if recorder is None:
+            self._unseen.note_call()
+        elif not is_known and recorder.phase in self.queue.options.phases:
+            self.queue.diagnostics.note_gap(
+                f"Layers of {self._model.name!r} ran in a step that is recorded for other models "
+                "only, so the tap did not record them. Name this model in `@recorded(...)` too, or "
+                "make it an attribute of the model that runs."
+            )
 
     def before(self, layer: Any) -> None:
         """Find the layers that an unbuilt model has created by its first real call."""
@@ -167,18 +188,14 @@ class Observer(StepObserver):
             )
         return with_leaves(value, iter(leaves)) if gradient else value
 
-    def retracing_key(self, recorder: Recorder) -> object | None:
+    def retracing_key(self, recorder: Recorder) -> TraceKey | None:
         if self.on_demand:
             return None
         if recorder.is_traced:
-            return object()
-        if recorder.phase in self._phases_run:
-            return None
+            return TraceKey()
         if recorder.is_stock_step and not any(map(_has_own_code, recorder.models)):
             return None
-        # JAX compiles each operation of an eager step again under a new key, so keys are reused.
-        keys = _EAGER_KEYS.setdefault(self._model, {})
-        return keys.setdefault(frozenset(self.layers), object())
+        return self._keys.get(recorder.phase, self.layers)
 
     def begin_step(self, recorder: Recorder) -> None:
         for name, leaf in named_leaves("", recorder.batch) if self.wanted.batch else ():
@@ -192,7 +209,6 @@ class Observer(StepObserver):
         # A shared layer's other calls would get the numbers of those that were left out.
         left_out = {name for queue, name in recorder.left_out if queue is self.queue}
         recorder.discard(self.queue, left_out | self._in_functions.get(recorder.phase, set()))
-        self._phases_run.add(recorder.phase)
         if recorder.phase == "train" and not recorder.is_stock_step:
             self.queue.diagnostics.saw_own_step = True
         if (
@@ -216,8 +232,7 @@ class Observer(StepObserver):
             if not any(id(named.layer) in self._ran for named in matched):
                 return (
                     f"The filter {describe(wanted)} matches {listing(n.key for n in matched)}, "
-                    f"which the {step} does not call, so it records nothing. "
-                    f"{_TRACED_EARLIER}"
+                    f"which the {step} does not call, so it records nothing."
                 )
         return None
 
@@ -258,8 +273,7 @@ class Observer(StepObserver):
         ]
         if idle and self._filters is None:
             queue.diagnostics.warn_once(
-                f"{self.caller} recorded nothing of {listing(idle)}, which no recorded step "
-                f"called. {_TRACED_EARLIER}"
+                f"{self.caller} recorded nothing of {listing(idle)}, which no recorded step called."
             )
 
     def _record_tensor(
@@ -332,7 +346,7 @@ class Observer(StepObserver):
         what = f"{name!r}, which {reason}"
         is_in_function = tensors.tracing() and not recorder.is_traced
         if is_in_function:
-            _EAGER_KEYS.pop(self._model, None)  # This trace would hide the call from the next tap.
+            self._keys.note_call(recorder.phase)
         if self.wanted.batch and name.partition("/")[0] in _BATCH_NAMES:
             self.leave_out(what)
         elif self._filters is None:

@@ -18,6 +18,7 @@ from outfeed_layers._step.weight_updates import begin_update
 
 # Optimizers call their base classes and the optimizers that they wrap. The outermost call counts.
 _INSIDE: ContextVar[bool] = ContextVar("outfeed_inside_optimizer", default=False)
+_listeners: list[Callable[[Sequence[Any]], None]] = []
 
 
 def patches_for(
@@ -32,14 +33,32 @@ def patches_for(
         patches += class_patches(optimizer, "scale_loss", _watch_scale_loss)
         patches += tensors.backward_pass_patches()
     if applies:
-        patches += class_patches(optimizer, "apply", _watch_apply)
-        patches += class_patches(optimizer, "stateless_apply", _watch_stateless_apply)
+        patches += _apply_patches()
     return patches
+
+
+@contextmanager
+def reporting_updates(report: Callable[[Sequence[Any]], None]) -> Iterator[None]:
+    """A context in which `report` gets the variables of each update, in a step or not."""
+    with ExitStack() as stack:
+        for patch in _apply_patches():
+            stack.enter_context(patch)
+        _listeners.append(report)
+        stack.callback(_listeners.remove, report)
+        yield
 
 
 def holding(variables: Sequence[Any], values: Sequence[Any]) -> Any:
     """A scope in which the variables have these values."""
     return keras.StatelessScope(state_mapping=list(zip(variables, values, strict=False)))
+
+
+def _apply_patches() -> list[AbstractContextManager[None]]:
+    optimizer = keras.optimizers.Optimizer
+    return [
+        *class_patches(optimizer, "apply", _watch_apply),
+        *class_patches(optimizer, "stateless_apply", _watch_stateless_apply),
+    ]
 
 
 @contextmanager
@@ -103,6 +122,8 @@ def _begin_apply(
     optimizer: Any, grads: Any, variables: Any, state: Any, values: Any
 ) -> tuple[ExitStack[bool | None], Callable[[Any], None]]:
     """`state` and `values` are the optimizer's and the weights' values in a stateless step."""
+    for report in list(_listeners):
+        report(variables or keras_optimizers.trained_variables(optimizer))
     recorder = current_recorder()
     if _INSIDE.get() or recorder is None or not len(grads):
         return ExitStack(), lambda values: None

@@ -12,11 +12,12 @@ import keras
 import numpy as np
 
 from outfeed_layers._backends import tensors
-from outfeed_layers._backends.interface import Guard, StepOutputs
+from outfeed_layers._backends.interface import Guard, StepOutputs, TraceKey
 from outfeed_layers._errors import OutfeedError, Unrecordable, listing
 from outfeed_layers._queue.state import QueueState
 from outfeed_layers._record import Phase
 from outfeed_layers._statistics import Statistics
+from outfeed_layers._step import trace_keys
 from outfeed_layers._step.loss_scales import LossScales
 from outfeed_layers._step.names import named_leaves, unused
 from outfeed_layers._step.pending import Kind, OutputLayout
@@ -69,7 +70,11 @@ class StepObserver:
     def hooked(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def retracing_key(self, recorder: "Recorder") -> object | None:
+    def during_steps(self) -> AbstractContextManager[None]:
+        """A context for each execution of a wrapped step, whether it is kept or not."""
+        return nullcontext()
+
+    def retracing_key(self, recorder: "Recorder") -> TraceKey | None:
         """A key for `retracing`, if it has to see the calls in functions traced earlier."""
         return None
 
@@ -173,9 +178,9 @@ class Recorder:
                 if trace is not None:
                     stack.enter_context(tensors.reseeded(self._scope, trace))
                 observers = (queue.observer for queue in self.listening if queue.observer)
-                keys = tuple(observer.retracing_key(self) for observer in observers)
-                if any(keys):
-                    stack.enter_context(tensors.retracing(keys))
+                keys = filter(None, (observer.retracing_key(self) for observer in observers))
+                others = trace_keys.of_other_taps(self.known)
+                stack.enter_context(tensors.retracing(others.union(keys)))
                 if data is not None and self.listening:
                     self._begin(data)
                 yield self

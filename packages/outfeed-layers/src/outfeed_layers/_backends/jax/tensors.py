@@ -12,9 +12,11 @@ from jax.custom_derivatives import SymbolicZero
 from numpy.typing import NDArray
 
 from outfeed_layers._backends.interface import NESTED, Guard, P, R, Report, wrong_type
+from outfeed_layers._backends.jax.retracing import may_run as may_run
+from outfeed_layers._backends.jax.retracing import retracing as retracing
+from outfeed_layers._backends.jax.retracing import retracing_elsewhere as retracing_elsewhere
 from outfeed_layers._backends.jax.summary import summarise as summarise
-from outfeed_layers._backends.jax.training import watch_training as watch_training
-from outfeed_layers._compat import jax_caches, jax_tracers, keras_layers
+from outfeed_layers._compat import call_stack, jax_tracers, keras_layers
 from outfeed_layers._errors import Unrecordable
 
 
@@ -91,6 +93,17 @@ def probe(tensor: Any, anchor: Any, report: Report, guard: Guard | None = None) 
     return stand_in
 
 
+def reporting_gradients(
+    weights: list[Any], report: Callable[[], None]
+) -> AbstractContextManager[None]:
+    """`jax.grad` is given values, and knows nothing of weights."""
+    return nullcontext()
+
+
+def differentiating_weights() -> bool:
+    return bool(keras_layers.stateless_values()) and call_stack.in_jax_gradient()
+
+
 def backward_pass_patches() -> list[AbstractContextManager[None]]:
     return []
 
@@ -102,10 +115,6 @@ def differentiate(function: Callable[[Any], Any]) -> None:
 def reseeded(scope: Any, trace: int) -> AbstractContextManager[None]:
     """Random keys are arguments of the step."""
     return nullcontext()
-
-
-def retracing(key: object) -> AbstractContextManager[None]:
-    return jax_caches.kept_apart(key)
 
 
 def aside() -> AbstractContextManager[None]:

@@ -1,7 +1,7 @@
-"""An identity that reports its gradient."""
+"""Watches backward passes, through `GradientTape` and an identity that reports its gradient."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,21 +14,37 @@ from outfeed_layers._compat.overrides import class_patches
 # Keeps the gradient at a probability that has underflowed finite, even when it is scaled.
 _SMALLEST_SLOPE = 1e-30
 _BACKWARD_PASS: ContextVar[object] = ContextVar("outfeed_backward_pass", default=None)
+_listeners: list[tuple[set[int], Callable[[], None]]] = []  # Each with the ids of its weights.
 
 
 def backward_pass_patches() -> list[AbstractContextManager[None]]:
     return [*class_patches(tf.GradientTape, "gradient", _as_one_pass)]
 
 
+@contextmanager
+def reporting_gradients(weights: list[Any], report: Callable[[], None]) -> Iterator[None]:
+    listener = {id(each) for weight in weights for each in (weight, weight.value)}, report
+    with ExitStack() as stack:
+        for patch in backward_pass_patches():
+            stack.enter_context(patch)
+        _listeners.append(listener)
+        stack.callback(_listeners.remove, listener)
+        yield
+
+
 def _as_one_pass(gradient: Callable[..., Any]) -> Callable[..., Any]:
-    def marked(*args: Any, **kwargs: Any) -> Any:
+    def marked(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        for weights, report in list(_listeners):
+            if not weights.isdisjoint(map(id, tf.nest.flatten(sources))):
+                report()
         token = _BACKWARD_PASS.set(object())
         try:
-            return gradient(*args, **kwargs)
+            return gradient(tape, target, sources, *args, **kwargs)
         finally:
             _BACKWARD_PASS.reset(token)
 
-    return marked
+    plain: Callable[..., Any] = tf.autograph.experimental.do_not_convert(marked)
+    return plain
 
 
 def probe(tensor: Any, anchor: Any, report: Report, guard: Guard | None = None) -> Any:

@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from outfeed_layers._backends.interface import NESTED, P, R, wrong_type
 from outfeed_layers._backends.tensorflow.probe import backward_pass_patches as backward_pass_patches
 from outfeed_layers._backends.tensorflow.probe import probe as probe
+from outfeed_layers._backends.tensorflow.probe import reporting_gradients as reporting_gradients
+from outfeed_layers._backends.tensorflow.retracing import may_run as may_run
 from outfeed_layers._backends.tensorflow.retracing import retracing as retracing
+from outfeed_layers._backends.tensorflow.retracing import retracing_elsewhere as retracing_elsewhere
 from outfeed_layers._backends.tensorflow.seeds import reseeded as reseeded
 from outfeed_layers._backends.tensorflow.summary import summarise as summarise
-from outfeed_layers._backends.tensorflow.training import watch_training as watch_training
 from outfeed_layers._compat import call_stack
 from outfeed_layers._errors import Unrecordable
 
@@ -71,6 +73,10 @@ def is_tracked(tensor: Any) -> bool:
 
 def anchor_for(tensor: Any, weight: Any) -> Any:
     return None if weight is None else tf.convert_to_tensor(weight.value)
+
+
+def differentiating_weights() -> bool:
+    return False
 
 
 def differentiate(function: Callable[[Any], Any]) -> None:

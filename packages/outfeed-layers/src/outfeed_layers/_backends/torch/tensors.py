@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from outfeed_layers._backends.interface import NESTED, P, R, Training, wrong_type
+from outfeed_layers._backends.interface import NESTED, P, Precompiled, R, TraceKey, wrong_type
 from outfeed_layers._backends.torch.probe import probe as probe
 from outfeed_layers._backends.torch.summary import summarise as summarise
 from outfeed_layers._compat import torch_autograd
@@ -75,17 +75,20 @@ def anchor_for(tensor: Any, weight: Any) -> Any:
 
 
 @contextmanager
-def watch_training(weights: list[Any], counter: Any) -> Iterator[Training]:
-    """The model counts as trained once `backward` has left a gradient in its last weight."""
-    training = Training()
+def reporting_gradients(weights: list[Any], report: Callable[[], None]) -> Iterator[None]:
+    def hook(gradient: Any) -> None:
+        report()
 
-    def note(weight: torch.Tensor) -> None:
-        training.has_run = True
-
+    torch.utils.hooks.unserializable_hook(hook)
     with ExitStack() as stack:
-        for weight in [each.value for each in weights if each.value.requires_grad][-1:]:
-            stack.callback(weight.register_post_accumulate_grad_hook(note).remove)
-        yield training
+        for weight in weights:
+            if weight.value.requires_grad:
+                stack.enter_context(weight.value.register_hook(hook))
+        yield
+
+
+def differentiating_weights() -> bool:
+    return False
 
 
 def backward_pass_patches() -> list[AbstractContextManager[None]]:
@@ -104,9 +107,17 @@ def reseeded(scope: Any, trace: int) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def retracing(key: object) -> AbstractContextManager[None]:
+def retracing(keys: frozenset[TraceKey]) -> AbstractContextManager[None]:
     """A compiled function notices by itself that a layer has been hooked."""
     return nullcontext()
+
+
+def retracing_elsewhere(key: TraceKey, on_precompiled: Precompiled) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+def may_run(precompiled: Any, layers: list[Any]) -> bool:
+    return True
 
 
 def aside() -> AbstractContextManager[None]:
