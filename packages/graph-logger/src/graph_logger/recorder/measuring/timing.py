@@ -30,8 +30,9 @@ class Clock:
 
     def now(self) -> float:
         """The time, once every device in use has done all that it was given."""
-        with suppress(RuntimeError):  # A device's error lasts, and the step's next op raises it.
-            self.wait()
+        if self._accelerators:
+            with suppress(RuntimeError):  # A device's error lasts, so the step's next op raises it.
+                self.wait()
         return perf_counter()
 
     def wait(self) -> None:
