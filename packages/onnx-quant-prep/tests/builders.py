@@ -203,7 +203,15 @@ def assert_keeps_choices(model, recipe, folder):
         if changed := {key for key in before if after.get(key) != before[key]}:
             assert before["mode"] in ("static", "dynamic")
             assert after["mode"] in ("per-row", "weight-only")
-            assert changed <= {"mode", "input_range", "checksum"}
+            grids = {"input_range", "output_reach", "integer_sum", "integer_pool"}
+            assert changed <= {"mode", "checksum", *grids}
+
+
+def with_stored_grids(recipe, folder, **changes):
+    """A copy of an earlier recipe that is applied as it stands, with no migration."""
+    document = json.loads(recipe.read_bytes()) | {"every_grid": True} | changes
+    (folder / "stored.json").write_text(json.dumps(document))
+    return folder / "stored.json"
 
 
 def assert_standard(model):

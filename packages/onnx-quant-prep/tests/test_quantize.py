@@ -52,8 +52,14 @@ def test_the_result_meets_the_target_on_new_data_and_says_so():
 
 @pytest.mark.parametrize(("model", "x"), [(mlp(), X), (conv_net(), normal(32, 16, 8, 8))])
 def test_onnx_runtime_runs_it_on_integer_kernels(model, x, tmp_path):
-    found = set(kernels(quantize(model, x, min_sqnr=25).model, tmp_path))
-    assert not found & {"MatMul", "Gemm", "Conv", "FusedGemm", "FusedConv", "FusedMatMul"}
+    """The only float products are those with one column, for a correction that follows the row."""
+    quantized = quantize(model, x, min_sqnr=25).model
+    found = kernels(quantized, tmp_path)
+    assert not {*found} & {"Gemm", "Conv", "FusedGemm", "FusedConv", "FusedMatMul"}
+    columns = {each.name for each in quantized.graph.initializer if each.dims[1:] == [1]}
+    products = [node.input[1] for node in quantized.graph.node if node.op_type == "MatMul"]
+    assert columns.issuperset(products)
+    assert found.count("MatMul") == len(products)
 
 
 def test_the_sensitive_node_stays_in_float():

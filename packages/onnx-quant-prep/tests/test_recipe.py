@@ -21,6 +21,7 @@ from builders import (
     sqnr,
     weight,
     weights_digest,
+    with_stored_grids,
 )
 from onnx import numpy_helper
 
@@ -152,10 +153,10 @@ def frozen_model():
 def test_the_frozen_recipe():
     result = quantize(frozen_model(), recipe=FROZEN / "recipe-v1.json")
     assert result.quantized_nodes == {
-        **{"words": "int8", "places": "float16", "conv": "static, α=0.5", "narrow": "weight-only"},
+        **{"words": "int8", "places": "float16"},
+        **{"conv": "weight-only, α=0.5", "narrow": "weight-only"},
         **{"dynamic": "per-row, α=0.8", "rowwise": "per-row", "static": "per-row, α=0.5"},
     }
-    assert op_types(result.model)["conv"] == "QLinearConv"
     ids = np.arange(8 * 128).reshape(8, 32, 4) ** 2 % 37
     assert sqnr(frozen_model(), result.model, ids=ids) > 27
 
@@ -188,7 +189,8 @@ def test_a_migrated_recipe_keeps_its_weights_and_its_accuracy(name, weights, sqn
     if name != "v2":  # Its rows were always independent.
         result = quantize(frozen_model(), recipe=path, batch_independent=False)
         assert result.quantized_nodes["dynamic"].startswith("dynamic")
-    assert weights_digest(result.model) == weights
+    stored = quantize(frozen_model(), recipe=with_stored_grids(path, tmp_path))
+    assert weights_digest(stored.model) == weights
 
 
 @pytest.mark.parametrize("key", ["divisor", "output_reach", "spread", "loadings"])
@@ -242,12 +244,14 @@ def pooled_model():
 def test_a_frozen_static_grid_takes_rows_of_any_size(name, weights, sqnr_then, tmp_path):
     path = FROZEN / f"recipe-{name}.json"
     result = quantize(pooled_model(), recipe=path)
-    assert weights_digest(result.model) == weights
+    stored = quantize(pooled_model(), recipe=with_stored_grids(path, tmp_path, guarded=True))
+    assert weights_digest(stored.model) == weights
     assert ("earlier version" in str(result)) == (name != "v5")
     assert is_sealed(path) == (name != "v3-integer-pool")
     for size in 0.01, 1, 3, 10:
         x = normal(8, 8, 8, 8) * size
-        assert sqnr(pooled_model(), result.model, x=x) > sqnr_then - 0.5
+        for each in result, stored:
+            assert sqnr(pooled_model(), each.model, x=x) > sqnr_then - 0.5
     result.save_recipe(tmp_path / "again.json")
     assert quantize(pooled_model(), recipe=tmp_path / "again.json").model == result.model
 
@@ -280,14 +284,13 @@ def test_frozen_recipes_keep_their_choices(build, names, tmp_path):
 def test_the_frozen_recipe_with_own_zero_points():
     model = quantize(frozen_model(), recipe=FROZEN / "recipe-v7.json").model
     assert digest(model) == "8977afa03738465b"
-    assert model == quantize(frozen_model(), recipe=FROZEN / "recipe-v1.json").model
 
 
-def earlier_recipe(path, model, x, mode):
+def earlier_recipe(path, model, x, mode, **entry):
     """One of version 2, with all nodes in one mode, and the model that it used to give."""
     quantize(model, x, min_sqnr=10, save_recipe=path)
     weighted = (node for node in model.graph.node if node.op_type in ("MatMul", "Gemm", "Conv"))
-    nodes = {node.name: {"mode": mode} for node in weighted}
+    nodes = {node.name: {"mode": mode} | entry for node in weighted}
     edit(path, lambda r: r.update(nodes=nodes, guarded=False, batch_independent=False))
     earlier = quantize(model, x, recipe=path, save_recipe=path.with_name("earlier.json"))
     path = path.with_name("earlier.json")
@@ -311,7 +314,7 @@ def test_a_migrated_product_is_as_accurate_and_right_for_each_row(mode, shift, t
     x[3, 5] = -np.inf
     (expected,), (actual,) = run(mlp(), x=x), run(migrated, x=x)
     assert decibels(expected[0], actual[0]) > 30
-    np.testing.assert_allclose(actual[1], run(earlier, x=x[1:2])[0][0], atol=0.05)
+    assert decibels(expected[1], actual[1]) > 25
     assert not np.isfinite(actual[2:4]).any()
     np.testing.assert_array_equal(actual[4:], usual[4:])
     assert run(migrated, x=x[:0])[0].shape == (0, 16)
@@ -340,11 +343,54 @@ def test_a_migrated_conv_on_raw_pixels_is_right_for_patterns_that_the_samples_la
         v=weight(64, 32, 1, 1),
     )
     smooth = np.tile(normal(64, 3, 1, 1), (1, 1, 8, 8)) + normal(64, 3, 8, 8) / 10
-    result = quantize(model, recipe=earlier_recipe(tmp_path / "r.json", model, smooth, "static")[0])
-    assert result.quantized_nodes == {"stem": "static", "body": "static"}
+    smooth += 3  # A dark image would be all zeros after the Relu, and take the fallback.
+    path, _ = earlier_recipe(tmp_path / "r.json", model, smooth, "static")
+    result = quantize(model, smooth, recipe=path)
+    assert result.quantized_nodes == {"stem": "weight-only", "body": "static"}
     stripes = np.tile(np.float32([2, -2]), (1, 3, 8, 4))
     for x in stripes, np.ones_like(stripes), np.sign(normal(1, 3, 8, 8)):
         assert sqnr(model, result.model, x=x) > 25
+
+
+def test_earlier_grids_never_send_ordinary_rows_to_the_fallback(tmp_path):
+    path = FROZEN / "recipe-v4.json"
+    blind = quantize(pooled_model(), recipe=path)
+    assert "If" not in op_types(blind.model).values()
+    assert "Give samples" in str(blind)
+    x = normal(64, 8, 8, 8) * 3  # No such row fits the stored grid.
+    widened = quantize(pooled_model(), x, recipe=path, save_recipe=tmp_path / "again.json")
+    assert "QLinearConv" in op_types(widened.model).values()
+    assert "do not fit" not in str(widened)
+    assert quantize(pooled_model(), recipe=tmp_path / "again.json").model == widened.model
+    # The stored grid meets this target only because every row takes the fallback.
+    strict = quantize(pooled_model(), x, recipe=path, min_sqnr=widened.sqnr["y"] + 0.2)
+    assert strict.model == blind.model
+    assert "Search again" in str(strict)
+
+
+def test_earlier_grids_stay_where_wider_ones_miss_the_target(tmp_path):
+    path = FROZEN / "recipe-v4.json"
+    x = normal(64, 8, 8, 8)
+    widened = quantize(pooled_model(), x, recipe=path)
+    strict = quantize(pooled_model(), x, recipe=path, min_sqnr=widened.sqnr["y"] + 0.2)
+    stored = quantize(pooled_model(), recipe=with_stored_grids(path, tmp_path))
+    assert digest(strict.model) == digest(stored.model)
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_conv_that_loses_its_grid_keeps_its_smoothing_and_correction(groups, mode, tmp_path):
+    """The input's mean magnifies the rounding of the weights, and its channels differ in size."""
+    sizes = np.float32([1, 100] * 16)[:, None]
+    model = parse(
+        f"(float[n, 32, 20] x) => (float[n, 32, 4] y) {{ [one] y = Conv<group = {groups}>(x, w) }}",
+        w=weight(32, 32 // groups, 17) / sizes[: 32 // groups],
+    )
+    x = (normal(64, 32, 20) / 10 + 1) * sizes
+    path, earlier = earlier_recipe(tmp_path / "r.json", model, x, mode, alpha=1)
+    migrated = quantize(model, recipe=path)
+    assert migrated.quantized_nodes == {"one": "weight-only, α=1"}
+    assert sqnr(model, migrated.model, x=x) > sqnr(model, earlier, x=x)
 
 
 def test_a_recipe_whose_checks_were_turned_off_stays_so(tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from onnx_quant_prep.data.batching import Piece
@@ -34,11 +35,17 @@ from onnx_quant_prep.rewrite.scheme import OutputFormat, Plan
 from onnx_quant_prep.runtime.memory import free_dropped_models
 from onnx_quant_prep.search import Goal, Outcome, search
 from onnx_quant_prep.search.costs import fallback_share, is_estimated, time_models
-from onnx_quant_prep.search.migration import MIGRATED, migrate
+from onnx_quant_prep.search.migration import migrate, migration_notes, settle_grids
 from onnx_quant_prep.search.ordering import Objective
 from onnx_quant_prep.search.outcome import FINAL_TIMING_SECONDS, fallback_note, nothing_to_quantize
 from onnx_quant_prep.search.records import NodeReport
-from onnx_quant_prep.search.replay import check_fit, is_complete, recalibrate, recipe_reports
+from onnx_quant_prep.search.replay import (
+    check_fit,
+    confirm,
+    is_complete,
+    recalibrate,
+    recipe_reports,
+)
 from onnx_quant_prep.select.candidates import Candidates, find_candidates
 from onnx_quant_prep.select.preprocessor import QuantizationPreprocessor, select
 from onnx_quant_prep.simplify.folding import fold_weights
@@ -139,7 +146,6 @@ class Job:
             if node.name in plan
         )
         proven = not recipe.rewrites or recipe.proof == proof_digest(self._model, recipe.rewrites)
-        nodes = recipe_reports(plan, recipe.reasons, candidates)
         if data is None:
             if not calibrated:
                 raise InputError(
@@ -151,9 +157,7 @@ class Job:
                     "the recipe's rewrites were edited, or proven on another graph. "
                     "Give samples, and they are proven afresh."
                 )
-            result = self._result(subject, plan, nodes, output_format)
-            if recipe.earlier_format is not None:
-                result.notes.append(MIGRATED)
+            result = self._replayed(subject, recipe, plan, None)
             if not recipe.checked:
                 result.notes.append(
                     "The recipe is of version 1, which has no checksum, so damage to it would not "
@@ -168,13 +172,9 @@ class Job:
                 subject.simplified.require_exact(_proof_feeds(samples, evaluator.timed))
             if not calibrated:
                 plan = recalibrate(plan, output_format, candidates, evaluator)
-            result = self._result(subject, plan, nodes, output_format)
-            score = evaluator.on_held_out_rows(result._model)
-            if not evaluator.target.met_by(score, with_margin=False):
-                raise evaluator.target.miss(score, "by this recipe")
-            long_stream = evaluator.on_long_stream(result._model)
-            if long_stream and long_stream.headroom(evaluator.target, with_margin=False) < 0:
-                raise long_stream.miss(evaluator.target, "by this recipe")
+                recipe = replace(recipe, earlier_format=None)  # Its grids are today's now.
+            result = self._replayed(subject, recipe, plan, evaluator)
+            score = confirm(result._model, evaluator)
             require_enough_for_metric(evaluator, score)
             result.float_seconds, result.quantized_seconds = time_models(
                 evaluator, [self._model, result._model], FINAL_TIMING_SECONDS
@@ -185,8 +185,22 @@ class Job:
             self._measure(result, evaluator, score)
         if not calibrated:
             result.notes.append("The recipe was calibrated afresh for these weights.")
-        elif recipe.earlier_format is not None:
-            result.notes.append(MIGRATED)
+        return result
+
+    def _replayed(
+        self, subject: _Subject, recipe: Recipe, plan: Plan, evaluator: Evaluator | None
+    ) -> QuantizationResult:
+        candidates = subject.candidates
+        output_format = recipe.output_format
+        notes = []
+        if recipe.earlier_format is not None:
+            model = subject.simplified.model
+            build = partial(rewrite, model, candidates.nodes, output_format=output_format)
+            plan = settle_grids(plan, output_format, candidates, evaluator, build)
+            notes = list(migration_notes(recipe.plan, plan, has_samples=evaluator is not None))
+        nodes = recipe_reports(plan, recipe.reasons, candidates)
+        result = self._result(subject, plan, nodes, output_format)
+        result.notes += notes
         return result
 
     def _samples(self, data: Data | Samples) -> Samples:

@@ -13,6 +13,7 @@ from builders import (
     parse,
     resnet,
     run,
+    sqnr,
     weight,
 )
 from hypothesis import given, settings
@@ -115,11 +116,61 @@ def test_a_faint_row_is_not_rounded_to_zero(size, format):
     np.testing.assert_array_equal(np.delete(actual, 2, 0), np.delete(usual, 2, 0))
 
 
+@pytest.mark.parametrize("bias", [0, 1e-4])
+@pytest.mark.parametrize(
+    ("product", "shape", "mode", "format"),
+    [
+        ("Conv<pads = [1, 1]>(a, w, b)", (32, 32, 3), "static", "integer"),
+        ("Conv<pads = [1, 1], group = 4>(a, w, b)", (32, 8, 3), "static", "integer"),
+        ("Conv(a, w, b)", (32, 32, 1), "static", "integer"),
+        ("Conv<pads = [1, 1], group = 4>(a, w, b)", (32, 8, 3), "static", "qdq"),
+        ("MatMul(a, w)  y = Add(p, b)", (32, 32), "per-row", "integer"),
+        ("MatMul(a, w)  y = Add(p, b)", (32, 32), "8-bit", "ort"),
+        ("MatMul(a, w)  y = Add(p, b)", (32, 32), "static", "qdq"),
+        ("com.microsoft.Attention<num_heads = 4>(a, w, b)", (32, 96), "static", "ort"),
+    ],
+)
+def test_the_correction_of_the_bias_follows_a_faint_row(product, shape, mode, format, bias):
+    """The Relu gives the input a mean, which is what the correction is for."""
+    output = "p" if "MatMul" in product else "y"
+    model = parse(
+        f"(float[n, 32, 32] x) => (float[n, 32, 32] y) {{ a = Relu(x)  {output} = {product} }}",
+        w=weight(*shape),
+        b=normal(96 if "Attention" in product else 32) * np.float32(bias),
+    )
+    feeds = [{"x": normal(16, 32, 32)}]
+    quantized = forced(model, feeds, mode, 0.5, format)
+    fixed = forced(model, feeds, mode, 0.5, format, guarded=False)
+    x = normal(8, 32, 32, seed=1)
+    assert sqnr(model, quantized, x=x) > sqnr(model, fixed, x=x) - 0.5
+    x[:3] *= np.float32([0.01, 0.001, 0])[:, None, None]
+    (expected,), (actual,) = run(model, x=x), run(quantized, x=x)
+    assert min(map(decibels, expected[:2], actual[:2])) > 30
+    np.testing.assert_allclose(actual[2], expected[2], atol=1e-7)
+    assert run(quantized, x=x[:0])[0].shape == (0, 32, 32)
+
+
+@pytest.mark.parametrize(("shift", "bias", "products"), [(0, 0, 1), (1, 0, 0), (0, 1, 0)])
+def test_the_correction_stays_fixed_where_no_output_can_be_faint(shift, bias, products):
+    model = parse(
+        """(float[n, 32] x) => (float[n, 32] y) {
+            a = LayerNormalization(x, gain, shift)  r = Relu(a)  y = Gemm(r, w, b)
+        }""",
+        gain=np.ones(32, np.float32),
+        shift=normal(32) * shift,
+        w=weight(32, 32),
+        b=normal(32) * bias,
+    )
+    quantized = forced(model, [{"x": normal(64, 32)}], "per-row")
+    assert [node.op_type for node in quantized.graph.node].count("MatMul") == products
+
+
 @pytest.mark.parametrize("first", ["Relu", "Identity"])
 def test_a_row_of_zeros_or_of_negative_values_is_not_faint(first):
     model = parse(
-        f"(float[n, 32, 8] x) => (float[n, 32, 6] y) {{ a = {first}(x)  y = Conv(a, w) }}",
+        f"(float[n, 32, 8] x) => (float[n, 32, 6] y) {{ a = {first}(x)  y = Conv(a, w, b) }}",
         w=weight(32, 32, 3),
+        b=normal(32),
     )
     x = normal(64, 32, 8)
     probe = misfit_probe(quantize(model, x, min_sqnr=20)._model).to_proto()

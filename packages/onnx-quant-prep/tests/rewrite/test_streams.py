@@ -85,6 +85,6 @@ def test_terms_that_cancel_are_not_clipped(tmp_path):
     frozen = Path(__file__).parents[1] / "frozen" / "recipe-v2-integer-sum.json"
     assert_keeps_choices(cancelling(), frozen, tmp_path)
     searched = quantize(cancelling(), normal(64, 32, 4, 4), min_sqnr=10)
-    for result in searched, quantize(cancelling(), recipe=frozen):
+    for result in searched, quantize(cancelling(), normal(64, 32, 4, 4), recipe=frozen):
         assert "QLinearAdd" in kernels(result.model, tmp_path)
         assert sqnr(cancelling(), result.model, x=normal(8, 32, 4, 4, seed=1)) > 15

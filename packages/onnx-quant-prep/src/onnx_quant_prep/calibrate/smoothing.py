@@ -81,7 +81,7 @@ class Smoother:
         if not has_float_channels(node, mode):
             setting = setting._replace(floats=0)
         if mode == "weight-only" and node.groups > 1:
-            setting = Setting()  # Each group's weights would need divisors of their own.
+            setting = Setting()  # Its divisors would take more room than they are worth.
         alpha = setting.alpha
         scheme = Scheme(mode, alpha, None if alpha is None else self._divisor(alpha))
         scheme.float_channels = sorted(self._loudest[: setting.floats].tolist())

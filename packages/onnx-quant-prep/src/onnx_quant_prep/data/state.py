@@ -16,6 +16,7 @@ from onnx_quant_prep.progress import Progress
 
 CACHE_INPUTS = "past_key_values."
 CACHE_OUTPUTS = ("present_key_values.", "present.")
+HIDDEN = "encoder_hidden_states"
 _IDS = "input_ids"
 _MASK = "attention_mask"
 # A decoder's inputs that follow from its tokens.

@@ -9,14 +9,13 @@ import numpy as np
 
 from onnx_quant_prep.data.signature import input_specs
 from onnx_quant_prep.data.split import Feed, Run
-from onnx_quant_prep.data.state import empty_cache, pair_state
+from onnx_quant_prep.data.state import HIDDEN, empty_cache, pair_state
 from onnx_quant_prep.errors import InputError, listing
 from onnx_quant_prep.io.files import read_settings
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.model import Model
 
 ENCODED = "last_hidden_state"
-HIDDEN = "encoder_hidden_states"
 LOGITS = "logits"
 LONGEST_TEXT = 128
 _MADE = ("input_ids", HIDDEN, "encoder_attention_mask", "use_cache_branch", "cache_position")

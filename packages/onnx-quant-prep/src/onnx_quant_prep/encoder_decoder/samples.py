@@ -8,9 +8,9 @@ import numpy as np
 from onnx_quant_prep.data.batching import Piece
 from onnx_quant_prep.data.split import COUNTED_TOKENS, Batches, Feed, Run, Samples
 from onnx_quant_prep.data.spool import Spool
+from onnx_quant_prep.data.state import HIDDEN
 from onnx_quant_prep.encoder_decoder.generation import (
     ENCODED,
-    HIDDEN,
     LOGITS,
     Generator,
     is_about_encoder,

@@ -23,7 +23,7 @@ _FEWEST_STEPS = 8
 def float_level(emit: Emitter, node: QuantizableNode, scheme: Scheme, value: ir.Value) -> ir.Value:
     """For the node's smoothed input, before it is rounded.
 
-    NaN does not fit, and neither does a faint row. A row of zeros is exact, and fits.
+    NaN does not fit, and neither does a faint row. A row of zeros fits where it is exact.
     """
     step, zero = unsigned_grid(scheme)
     low, high = step * (np.array([-0.5, 255.5]) - zero)
@@ -37,8 +37,9 @@ def float_level(emit: Emitter, node: QuantizableNode, scheme: Scheme, value: ir.
         fits = emit.op("And", fits, emit.op("Greater", lowest, emit.constant(low, np.float32)))
         peak = emit.op("Max", peak, emit.op("Neg", lowest))
     nothing = emit.constant(0, np.float32)
-    is_small = emit.op("Less", peak, emit.constant(step * _FEWEST_STEPS, np.float32))
-    is_faint = emit.op("And", is_small, emit.op("Greater", peak, nothing))
+    is_faint = emit.op("Less", peak, emit.constant(step * _FEWEST_STEPS, np.float32))
+    if not emit.zeros_are_faint:
+        is_faint = emit.op("And", is_faint, emit.op("Greater", peak, nothing))
     fits = emit.op("And", fits, emit.op("Not", is_faint))
     return emit.op("Where", fits, nothing, emit.constant(FULL, np.float32))
 

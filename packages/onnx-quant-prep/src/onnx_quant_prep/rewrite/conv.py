@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.walk import attribute, name_of
 from onnx_quant_prep.rewrite.checks import bottom_level, float_level, top_level
+from onnx_quant_prep.rewrite.correction import add_correction, weight_correction
 from onnx_quant_prep.rewrite.emitter import UINT8_REDUCTION_OPSET, Emitter
 from onnx_quant_prep.rewrite.matmul import static_product
 from onnx_quant_prep.rewrite.qdq import on_grid, stored_weight
@@ -77,8 +78,11 @@ class ConvEmitter:
         else:
             scale = weight.scale.reshape(-1, *(1,) * (node.weight.ndim - 1))
             kernel = emit.op("Mul", emit.expanded(weight.values), emit.constant(scale))
+        if emit.correction_follows_row(node, weight):
+            kernel = emit.op("Add", kernel, weight_correction(emit, node, scheme, weight))
+        bias = emit.fixed_bias(node, weight)
         inputs = [_input(emit, node, scheme), kernel]
-        inputs += [] if weight.bias is None else [emit.constant(weight.bias)]
+        inputs += [] if bias is None else [emit.constant(bias)]
         emit.finish(node, emit.like(node.node, "Conv", *inputs, **node.node.attributes))
 
     def _integers(self, emit: Emitter, node: QuantizableNode) -> ir.Value:
@@ -100,6 +104,7 @@ class ConvEmitter:
             scheme,
             lambda: round_weight(node, scheme, pair_safe=safe, smallest_scale=smallest),
         )
+        emit.zeros_are_faint |= emit.correction_follows_row(node, weight)
         grid = emit.constant(step), emit.constant(zero)
         value = self._integers(emit, node)
         follower = self._follower(node)
@@ -181,19 +186,23 @@ def _check(
 
 def _qdq(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
     weight = emit.rounded(node, scheme)
+    bias = emit.fixed_bias(node, weight)
     # A row that is scaled back after the Conv must get its bias after that.
     bias_comes_last = emit.output_format.guarded
 
     def product(rounded: ir.Value) -> ir.Value:
         inputs = [rounded, stored_weight(emit, weight.values, weight.scale, axis=0)]
-        if weight.bias is not None and not bias_comes_last:
-            inputs.append(emit.constant(weight.bias))
+        if bias is not None and not bias_comes_last:
+            inputs.append(emit.constant(bias))
         return emit.like(node.node, "Conv", *inputs, **node.node.attributes)
 
     reduce = partial(emit.reduce_rows, rank=node.weight.ndim)
-    value = on_grid(emit, _input(emit, node, scheme), scheme, product, reduce)
-    if weight.bias is not None and bias_comes_last:
-        value = emit.op("Add", value, emit.channels(node, weight.bias))
+    smoothed = _input(emit, node, scheme)
+    value = on_grid(emit, smoothed, scheme, product, reduce)
+    if bias is not None and bias_comes_last:
+        value = emit.op("Add", value, emit.channels(node, bias))
+    if emit.correction_follows_row(node, weight):
+        value = add_correction(emit, node, scheme, weight, smoothed, value)
     emit.finish(node, value)
 
 

@@ -24,13 +24,16 @@ from onnx_quant_prep.select.nodes import QuantizableNode
 RoundingCache = dict[QuantizableNode, tuple[Scheme, Rounded]]
 # From this opset on, MaxPool, ReduceMax and ReduceMin take uint8.
 UINT8_REDUCTION_OPSET = 12
+# A fixed correction that is this many times smaller than its bias leaves a faint row 30 dB.
+_HIDDEN_BY_BIAS = 32
 
 
 class Emitter:
     """Edits `model`, adding nodes before `original`. Equal constants and nodes are made once.
 
     `checks` has, by the name of a static node, functions that emit the checks of its grids.
-    `ranks` has those of the float model's values, as far as they are to be used.
+    `ranks` has those of the float model's values, as far as they are to be used. With
+    `zeros_are_faint`, some static node would give a row of zeros little but its fixed correction.
     """
 
     original: ir.Node
@@ -42,6 +45,7 @@ class Emitter:
         self.flow = flow
         self.checks: dict[str, list[Callable[[], ir.Value]]] = defaultdict(list)
         self.ranks: dict[str, int] = {}
+        self.zeros_are_faint = False
         self.takes_single_tokens = has_cache(model.graph)
         self._model = model
         self._cache = cache
@@ -77,6 +81,19 @@ class Emitter:
         if node not in self._cache or self._cache[node][0] is not scheme:
             self._cache[node] = scheme, (rounding or usual)()
         return self._cache[node][1]
+
+    def correction_follows_row(self, node: QuantizableNode, weight: Rounded) -> bool:
+        """Whether a fixed correction would be a notable part of the output for a faint row."""
+        if weight.correction is None or node.input not in self.flow.may_fade:
+            return False
+        bias = 0.0 if node.bias is None else np.linalg.norm(node.bias.astype(np.float32))
+        return bool(np.linalg.norm(weight.correction) * _HIDDEN_BY_BIAS > bias)
+
+    def fixed_bias(self, node: QuantizableNode, weight: Rounded) -> Array | None:
+        """The node's bias, without a correction that follows the row."""
+        if not self.correction_follows_row(node, weight):
+            return weight.bias
+        return None if node.bias is None else node.bias.astype(np.float32)
 
     def pair_safe(self, scheme: Scheme) -> bool:
         return not (scheme.full_range or self.output_format.assume_vnni)
@@ -129,6 +146,13 @@ class Emitter:
             self._made[key] = self._add(ir.node(op_type, inputs, attributes, num_outputs=outputs))
         return self._made[key]
 
+    def branch(self, outputs: Callable[[], list[ir.Value]]) -> ir.Graph:
+        """A body for `choice`, of the nodes that `outputs` adds."""
+        graph = ir.Graph([], [], nodes=[], name=self.name("branch"))
+        with self.inside(graph):
+            graph.outputs.extend(outputs())
+        return graph
+
     def choice(self, condition: ir.Value, then: ir.Graph, otherwise: ir.Graph) -> list[ir.Value]:
         branches = {"then_branch": then, "else_branch": otherwise}
         return self._add(ir.node("If", [condition], branches, num_outputs=len(then.outputs)))
@@ -148,12 +172,17 @@ class Emitter:
         return self._add(ir.node(op_type, inputs, attributes), original)[0]
 
     def ort_op(
-        self, op_type: str, outputs: int, *inputs: ir.Value | None, **attributes: Any
+        self,
+        original: ir.Node,
+        op_type: str,
+        outputs: int,
+        *inputs: ir.Value | None,
+        **attributes: Any,
     ) -> list[ir.Value]:
         """One of ONNX Runtime's own operators, under the name of the node that it replaces."""
         self._model.graph.opset_imports.setdefault(ORT_DOMAIN, 1)
         node = ir.node(op_type, inputs, attributes, domain=ORT_DOMAIN, num_outputs=outputs)
-        return self._add(node, self.original)
+        return self._add(node, original)
 
     def reduce_channels(self, node: QuantizableNode, op_type: str, value: ir.Value) -> ir.Value:
         """Over the last axis of a value that has the rank of the node's input."""

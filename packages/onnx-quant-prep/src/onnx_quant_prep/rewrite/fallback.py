@@ -62,7 +62,7 @@ def _add_fallback(
         else:
             _redo_batch(emit, fallback, fast, levels, emit_in_float)
         _rename(emit, fallback)
-        unchanged = _branch(emit, lambda: [emit.op("Identity", value) for value in fast])
+        unchanged = emit.branch(lambda: [emit.op("Identity", value) for value in fast])
         return emit.choice(any_misfit, fallback, unchanged)
 
 
@@ -135,13 +135,6 @@ def _read_outer_values(emit: Emitter, fallback: ir.Graph) -> None:
         value.replace_all_uses_with(emit.value(name_of(value)))
     fallback.inputs.clear()
     fallback.initializers.clear()
-
-
-def _branch(emit: Emitter, outputs: Callable[[], list[ir.Value]]) -> ir.Graph:
-    graph = ir.Graph([], [], nodes=[], name=emit.name("branch"))
-    with emit.inside(graph):
-        graph.outputs.extend(outputs())
-    return graph
 
 
 def _rename(emit: Emitter, fallback: ir.Graph) -> None:

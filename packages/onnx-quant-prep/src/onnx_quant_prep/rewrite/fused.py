@@ -5,10 +5,12 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from onnx_quant_prep.model import Array
 from onnx_quant_prep.model.walk import name_of, optional_operand
 from onnx_quant_prep.rewrite.checks import float_level
+from onnx_quant_prep.rewrite.correction import weight_correction
 from onnx_quant_prep.rewrite.emitter import Emitter
-from onnx_quant_prep.rewrite.rounding import Rounded, unsigned_grid
+from onnx_quant_prep.rewrite.rounding import unsigned_grid
 from onnx_quant_prep.rewrite.scheme import Scheme
 from onnx_quant_prep.select.nodes import QuantizableNode
 
@@ -16,43 +18,64 @@ _QATTENTION_ATTRIBUTES = ("mask_filter_value", "num_heads", "scale", "unidirecti
 
 
 def emit_attention(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
-    """QAttention projects in integers, and attends in float."""
+    """QAttention projects in integers, and attends in float.
+
+    An empty input makes its kernel end the process, so the float operator takes that one.
+    """
     original = emit.original
     weight = emit.rounded(node, scheme)
     value = emit.smoothed(node, emit.read(node, node.input), scheme)
     if scheme.mode == "static":
         emit.checks[node.name].append(partial(float_level, emit, node, scheme, value))
+        emit.zeros_are_faint |= emit.correction_follows_row(node, weight)
         step, zero = map(emit.constant, unsigned_grid(scheme))
         value = emit.op("QuantizeLinear", value, step, zero)
     else:
         value, step, zero = emit.ops("DynamicQuantizeLinear", 3, value)
-    inputs = [value, emit.constant(weight.values.T), _bias(emit, weight), step]
+    inputs = [value, emit.constant(weight.values.T), _bias(emit, node, weight.bias), step]
     inputs += [emit.constant(weight.scale)]
-    mask, *past = _mask_and_past(emit, node)
+    mask, *past = _mask_and_past(emit, node, original)
     extras = [mask, zero, emit.constant(np.zeros(node.out_channels, np.int8)), *past]
     attributes = {k: v for k, v in original.attributes.items() if k in _QATTENTION_ATTRIBUTES}
     count = len(original.outputs)
-    _finish_all(emit, node, emit.ort_op("QAttention", count, *inputs, *extras, **attributes))
+    usual = emit.branch(
+        partial(emit.ort_op, original, "QAttention", count, *inputs, *extras, **attributes)
+    )
+    empty = emit.branch(partial(_float_attention, emit, node, scheme, original))
+    empty[-1].name = emit.name()
+    has_values = emit.op("Cast", emit.op("Size", value), to=ir.DataType.BOOL.value)
+    _finish_all(emit, node, emit.choice(has_values, usual, empty))
 
 
 def emit_float_attention(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
-    """A float Attention that reads the integer weights of the static one."""
-    original = emit.original
+    _finish_all(emit, node, _float_attention(emit, node, scheme, emit.original))
+
+
+def _float_attention(
+    emit: Emitter, node: QuantizableNode, scheme: Scheme, original: ir.Node
+) -> list[ir.Value]:
+    """A float Attention that reads the integer weights of the quantized one."""
     weight = emit.rounded(node, scheme)
     value = emit.smoothed(node, emit.read(node, node.input), scheme)
     matrix = emit.op("Mul", emit.expanded(weight.values.T), emit.constant(weight.scale))
-    inputs = [value, matrix, _bias(emit, weight), *_mask_and_past(emit, node)]
+    if emit.correction_follows_row(node, weight):
+        correction = weight_correction(emit, node, scheme, weight)
+        matrix = emit.op("Add", matrix, emit.op("Transpose", correction))
+    bias = _bias(emit, node, emit.fixed_bias(node, weight))
+    inputs = [value, matrix, bias, *_mask_and_past(emit, node, original)]
     count = len(original.outputs)
-    _finish_all(emit, node, emit.ort_op("Attention", count, *inputs, **original.attributes))
+    return emit.ort_op(original, "Attention", count, *inputs, **original.attributes)
 
 
-def _bias(emit: Emitter, weight: Rounded) -> ir.Value:
-    return emit.constant(np.zeros_like(weight.scale) if weight.bias is None else weight.bias)
+def _bias(emit: Emitter, node: QuantizableNode, bias: Array | None) -> ir.Value:
+    return emit.constant(np.zeros(node.out_channels) if bias is None else bias, np.float32)
 
 
-def _mask_and_past(emit: Emitter, node: QuantizableNode) -> list[ir.Value | None]:
-    mask = optional_operand(emit.original, 3)
-    past = optional_operand(emit.original, 4)
+def _mask_and_past(
+    emit: Emitter, node: QuantizableNode, original: ir.Node
+) -> list[ir.Value | None]:
+    mask = optional_operand(original, 3)
+    past = optional_operand(original, 4)
     return [mask] if past is None else [mask, emit.read(node, name_of(past))]
 
 
@@ -73,7 +96,7 @@ def emit_lstm(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
     inputs = [emit.value(node.input), *matrices, *optional, *grids]
     attributes = {k: v for k, v in original.attributes.items() if k != "layout"}
     attributes["hidden_size"] = ir.AttrInt64("hidden_size", hidden)
-    _finish_all(emit, node, emit.ort_op("DynamicQuantizeLSTM", 3, *inputs, **attributes))
+    _finish_all(emit, node, emit.ort_op(original, "DynamicQuantizeLSTM", 3, *inputs, **attributes))
 
 
 def _finish_all(emit: Emitter, node: QuantizableNode, outputs: list[ir.Value]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_quant_prep.model import Array
+from onnx_quant_prep.rewrite.correction import add_correction
 from onnx_quant_prep.rewrite.emitter import Emitter
 from onnx_quant_prep.rewrite.qdq import on_grid, stored_weight
 from onnx_quant_prep.rewrite.rounding import (
@@ -33,7 +34,7 @@ def emit_matmul(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
         node, scheme, (lambda: round_in_blocks(node, scheme)) if in_blocks else None
     )
     source = emit.channels_in_place(node)
-    value = emit.smoothed(node, source, scheme)
+    value = smoothed = emit.smoothed(node, source, scheme)
 
     if emit.output_format.format == "qdq":
 
@@ -51,10 +52,12 @@ def emit_matmul(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> None:
     else:
         value = _integer_product(emit, node, scheme, value, weight)
 
-    if weight.bias is not None:
+    if (bias := emit.fixed_bias(node, weight)) is not None:
         adds = [each for each in node.absorbed if each.op_type == "Add"]
-        inputs = value, emit.constant(weight.bias)
+        inputs = value, emit.constant(bias)
         value = emit.like(adds[0], "Add", *inputs) if adds else emit.op("Add", *inputs)
+    if emit.correction_follows_row(node, weight):
+        value = add_correction(emit, node, scheme, weight, smoothed, value)
     if scheme.mode in ("dynamic", *BLOCK_BITS) and emit.flow.of([node.input]):
         # These kernels round NaN to a number. The difference is NaN for such a row, or else zero.
         mean = emit.reduce_channels(node, "ReduceMean", source)
@@ -188,7 +191,7 @@ def _block_product(
     inputs = value, emit.constant(packed), emit.constant(weight.scale.ravel())
     shape = {"K": node.in_channels, "N": node.out_channels, "block_size": BLOCK_SIZES[bits]}
     return emit.ort_op(
-        "MatMulNBits", 1, *inputs, **shape, bits=bits, accuracy_level=_INT8_ACCURACY
+        emit.original, "MatMulNBits", 1, *inputs, **shape, bits=bits, accuracy_level=_INT8_ACCURACY
     )[0]
 
 

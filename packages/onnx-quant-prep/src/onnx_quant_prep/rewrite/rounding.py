@@ -25,11 +25,12 @@ _FEEDBACK_WEIGHTS = 2**22
 
 @dataclass
 class Rounded:
-    """`values * scale` is the smoothed weight. `bias` is corrected for the rounding."""
+    """`values * scale` is the smoothed weight. `bias` includes the rounding's `correction`."""
 
     values: Array
     scale: Array
     bias: Array | None
+    correction: Array | None = None
 
 
 def channel_scales(node: QuantizableNode, block: Array, *, pair_safe: bool) -> Array:
@@ -70,7 +71,7 @@ def round_weight(
         values[outputs] = whole.reshape(-1, *values.shape[1:])
         scale[outputs] = step
         bias.correct(outputs, block, whole, step)
-    return Rounded(values, scale, bias.vector)
+    return Rounded(values, scale, bias.vector, bias.correction)
 
 
 def round_in_blocks(node: QuantizableNode, scheme: Scheme) -> Rounded:
@@ -104,7 +105,7 @@ def round_in_blocks(node: QuantizableNode, scheme: Scheme) -> Rounded:
         scale[outputs] = step.T
         padded *= step[:, None]
         bias.correct(outputs, block, columns.T[:, :, None], np.float32(1))
-    return Rounded(values, scale, bias.vector)
+    return Rounded(values, scale, bias.vector, bias.correction)
 
 
 def _smoothed_blocks(node: QuantizableNode, scheme: Scheme) -> Iterator[tuple[slice, Array]]:
@@ -124,17 +125,22 @@ class _Bias:
         self._mean = scheme.mean
         if scheme.mean is not None and scheme.divisor is not None:
             self._mean = scheme.mean / scheme.divisor
-        self.vector = None if node.bias is None else node.bias.astype(np.float32)
-        if self.vector is None and self._mean is not None:
-            self.vector = np.zeros(node.out_channels, np.float32)
+        self.correction = None if self._mean is None else np.zeros(node.out_channels, np.float32)
+
+    @property
+    def vector(self) -> Array | None:
+        if self._node.bias is None:
+            return self.correction
+        own = self._node.bias.astype(np.float32)
+        return own if self.correction is None else own + self.correction
 
     def correct(
         self, outputs: slice, exact: Array, rounded: Array, step: Array | np.float32
     ) -> None:
-        if self._mean is not None and self.vector is not None:
+        if self._mean is not None and self.correction is not None:
             lost = np.subtract(exact, rounded, order="C")
             lost *= self._node.per_input(self._mean, outputs)
-            self.vector[outputs] += step * lost.sum(axis=(1, 2))
+            self.correction[outputs] = step * lost.sum(axis=(1, 2))
 
 
 def unsigned_grid(scheme: Scheme) -> tuple[Array, Array]:

@@ -4,7 +4,10 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import onnx_ir as ir
 
+from onnx_quant_prep.model import Array
+from onnx_quant_prep.rewrite.correction import weight_correction
 from onnx_quant_prep.rewrite.emitter import Emitter
 from onnx_quant_prep.rewrite.rounding import Rounded, round_weight
 from onnx_quant_prep.rewrite.scheme import Scheme
@@ -45,8 +48,10 @@ def emit_weight_only(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> No
         trailing = (1,) * (part.weight.ndim - 2)
         value = emit.to_float32(emit.constant(weight.values))
         value = emit.op("Mul", value, emit.constant(weight.scale.reshape(-1, 1, *trailing)))
+        if weight.correction is not None:
+            value = emit.op("Add", value, weight_correction(emit, part, scheme, weight))
         if scheme.divisor is not None:
-            value = emit.op("Div", value, emit.channels(part, scheme.divisor))
+            value = emit.op("Div", value, _per_input(emit, part, scheme.divisor))
         if part.transposed:
             value = emit.op("Transpose", value, perm=[1, 0])
         if part.kind == "lstm":
@@ -54,3 +59,11 @@ def emit_weight_only(emit: Emitter, node: QuantizableNode, scheme: Scheme) -> No
             shape = -1, 4 * node.recurrence.in_channels, part.in_channels
             value = emit.op("Reshape", value, emit.constant(shape, np.int64))
         emit.original.replace_input_with(part.weight_position, emit.to_node_type(part, value))
+
+
+def _per_input(emit: Emitter, node: QuantizableNode, vector: Array) -> ir.Value:
+    """A value for each input channel, shaped to broadcast along the node's weight."""
+    if node.groups == 1:
+        return emit.channels(node, vector)
+    by_group = emit.constant(vector.reshape(node.groups, -1, *(1,) * (node.weight.ndim - 2)))
+    return emit.op("Gather", by_group, emit.constant(node.group_of(slice(None)), np.int32))

@@ -11,9 +11,6 @@ from onnx_quant_prep.search.trials import Trial, by_group
 from onnx_quant_prep.select.candidates import Candidates
 from onnx_quant_prep.select.nodes import QuantizableNode, WeightGroup
 
-# Rounding such a Conv saves little, and ruins a blank or noisy image whose pixels are all in range.
-_RAW_CHANNELS = 4
-
 
 @dataclass(frozen=True)
 class Options:
@@ -50,7 +47,7 @@ def fit_options(
         for node in group:
             if problem := calibration.problem(node.name) or output_format.problem(node):
                 problems[group] = problem
-            elif node.kind == "conv" and node.in_channels <= _RAW_CHANNELS:
+            elif node.reads_raw_signal:
                 problems[group] = "it reads raw pixels or sound, which vary more than samples show"
     candidates = candidates.without(problems)
 

@@ -7,6 +7,8 @@ from onnx_quant_prep.calibrate.stages import StagedModel
 from onnx_quant_prep.calibrate.statistics import calibrate
 from onnx_quant_prep.errors import InputError, unknown_node
 from onnx_quant_prep.measure.evaluator import Evaluator
+from onnx_quant_prep.measure.targets import Score
+from onnx_quant_prep.model.model import Model
 from onnx_quant_prep.model.naming import module_path
 from onnx_quant_prep.rewrite.scheme import OutputFormat, Plan, Scheme, has_float_channels
 from onnx_quant_prep.rewrite.streams import blocks_of
@@ -83,6 +85,18 @@ def recalibrate(
         if all(plan[node.name].integer_sum for node in block.writers)
     ]
     return with_integer_sums(fitted, marked, calibration)
+
+
+def confirm(model: Model, evaluator: Evaluator) -> Score:
+    """The held-out score of a recipe's model. A miss of the target raises."""
+    target = evaluator.target
+    score = evaluator.on_held_out_rows(model)
+    if not target.met_by(score, with_margin=False):
+        raise target.miss(score, "by this recipe")
+    long_stream = evaluator.on_long_stream(model)
+    if long_stream and long_stream.headroom(target, with_margin=False) < 0:
+        raise long_stream.miss(target, "by this recipe")
+    return score
 
 
 def recipe_reports(plan: Plan, reasons: dict[str, str], candidates: Candidates) -> list[NodeReport]:

@@ -13,6 +13,8 @@ from onnx_quant_prep.model.walk import name_of
 Kind = Literal["matmul", "conv", "table", "attention", "lstm"]
 _GRAPH_BYTES = 560
 _TABLE_GRAPH_BYTES = 360
+# Rounding such a Conv saves little, and ruins a blank or noisy image whose pixels are all in range.
+_RAW_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,11 @@ class QuantizableNode:
     @property
     def is_depthwise(self) -> bool:
         return self.kind == "conv" and self.in_channels == self.out_channels == self.groups
+
+    @property
+    def reads_raw_signal(self) -> bool:
+        """Whether it is taken to read pixels or sound."""
+        return self.kind == "conv" and self.in_channels <= _RAW_CHANNELS
 
     @property
     def computed_values(self) -> list[str]:
