@@ -51,7 +51,7 @@ def test_large_and_negative_values(tmp_path, body, opset):
     assert_as_onnx_runtime(path, 300 * normal(2, 3, 4, 4))
 
 
-@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool", "LpPool"])
 @pytest.mark.parametrize("window", ["[2, 2], pads = [1, 0, 1, 1]", "[1, 3]"])
 def test_a_last_window_that_starts_in_the_padding(tmp_path, pool, window):
     node = f"{pool}<ceil_mode = 1, strides = [2, 2], kernel_shape = {window}>(x)"
@@ -78,6 +78,24 @@ def test_a_query_that_may_attend_to_nothing(tmp_path, mask_type, is_packed):
         *operands, expected = (x.transpose(1, 2).flatten(2) for x in (*operands, expected))
     torch.testing.assert_close(network.evaluate(*operands, mask)["y"], expected)
     assert network.build()
+
+
+@pytest.mark.parametrize(
+    "body", ["y = Attention(x, x, x)", "k = Identity(x) y = Attention(x, k, x)"]
+)
+def test_queries_that_are_the_keys_build(tmp_path, body):
+    path = write(tmp_path, f"(float[1, 2, 4, 8] x) => (float[1, 2, 4, 8] y) {{ {body} }}", 23)
+    network, x = fx_trt.convert(path, verify=False), normal(1, 2, 4, 8)
+    assert network.build()
+    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    torch.testing.assert_close(network.evaluate(x)["y"], expected)
+
+
+def test_saturate_means_nothing_without_float8(tmp_path):
+    body = """scale = Constant<value = float {0.1}>() zero = Constant<value = int8 {0}>()
+        a = QuantizeLinear<saturate = 0>(x, scale, zero) y = DequantizeLinear(a, scale, zero)"""
+    path = write(tmp_path, f"(float[2, 8] x) => (float[2, 8] y) {{ {body} }}", 19)
+    assert_as_onnx_runtime(path, 30 * normal(2, 8))
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,61 @@ def from_numpy(m, x):
     return x * torch.from_numpy(np.load(m.folder / "gain.npy"))
 
 
+def in_compiled_code(m, x):
+    return x * torch.from_numpy(np.fromfile(m.folder / "gain.npy", np.uint8)[:1])
+
+
+class Settings:
+    @property
+    def year(self):
+        return year()
+
+
+def through_a_property(m, x):
+    settings = Settings()
+    return x * settings.year
+
+
+def scaled(x, unused=None, factor=1):
+    return x * factor
+
+
+def through_a_helper(m, x):
+    return scaled(x, factor=year())
+
+
+def with_the_year(x):
+    return x + 1, year()
+
+
+def through_a_tuple(m, x):
+    y, factor = with_the_year(x)
+    return y * factor
+
+
+def overwritten_in_a_branch(m, x):
+    factor = year()
+    if m.training:
+        factor = 1
+    return x * factor
+
+
+def in_a_later_turn(m, x):
+    factor = 1
+    for layer in m.layers:
+        x = layer(x) * factor
+        factor = year()
+    return x
+
+
+def through_a_closure(m, x):
+    def scale(y):
+        return y * factor
+
+    factor = year()
+    return scale(x)
+
+
 def by_a_flag_file(m, x):
     return x * 2 if (m.folder / "flag").exists() else x + 1
 
@@ -93,8 +148,10 @@ def by_a_flag_file(m, x):
     ("forward", "source"),
     [
         *((f, "the clock") for f in (by_the_year, after_a_date, until_a_deadline, in_place)),
-        (through_an_attribute, "the clock"),
-        *((f, "a file") for f in (from_json, from_numpy, by_a_flag_file)),
+        *((f, "the clock") for f in (through_an_attribute, through_a_property, through_a_helper)),
+        *((f, "the clock") for f in (through_a_tuple, through_a_closure)),
+        *((f, "the clock") for f in (overwritten_in_a_branch, in_a_later_turn)),
+        *((f, "a file") for f in (from_json, from_numpy, by_a_flag_file, in_compiled_code)),
     ],
 )
 def test_a_read_that_reaches_the_result(model_with, forward, source):
@@ -153,11 +210,49 @@ class Progress:
     def update(self):
         LOG.info("Still running")
 
+    def add(self, count):
+        return time.time() - self.shown > count
+
 
 def with_a_progress_bar(self, x):
     for layer in Progress(self.layers):
         x = layer(x)
     return x
+
+
+def advances_a_progress_bar(m, x):
+    bar = Progress([torch.sin, torch.cos])
+    bar.add(1)
+    return bar.items[0](x)
+
+
+def with_its_duration(function, x):
+    start = time.perf_counter()
+    return function(x), time.perf_counter() - start
+
+
+def unpacks_a_duration(m, x):
+    y, seconds = with_its_duration(torch.sin, x)
+    LOG.info("It took %f s.", seconds)
+    return y
+
+
+def finish(x, start):
+    LOG.info("It took %f s.", time.time() - start)
+    return x + 1
+
+
+def passes_the_start_on(m, x):
+    start = time.time()
+    return finish(x * 2, start)
+
+
+def uses_a_name_again(m, x):
+    t = time.time()
+    x = torch.cat([x[t : t + 1] for t in range(2)])
+    LOG.info("It took %f s.", time.time() - t)
+    b, t = x.shape
+    return x.view(t, b)
 
 
 def with_a_timeout(m, x):
@@ -204,6 +299,10 @@ def drops_layers_in_training(m, x):
         decorated,
         in_a_block,
         with_a_progress_bar,
+        advances_a_progress_bar,
+        unpacks_a_duration,
+        passes_the_start_on,
+        uses_a_name_again,
         with_a_timeout,
         writes_a_log,
         loads_once,
@@ -229,6 +328,31 @@ def test_a_random_branch(model_with, generator):
     model = model_with(lambda m, x: x * 2 if generator.random() < 0.2 else x + 1)
     with pytest.raises(fx_trt.TraceError, match="draws random numbers"):
         fx_trt.convert(model, (X,))
+
+
+@pytest.mark.parametrize("kind", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_branch_on_a_generator_of_its_own(model_with, kind):
+    model = model_with(lambda m, x: x * 2 if m.generator.random() < 0.2 else x + 1)
+    model.generator = kind(0)
+    with pytest.raises(fx_trt.TraceError, match="draws random numbers"):
+        fx_trt.convert(model, (X,))
+
+
+def test_a_model_that_draws_nothing_is_not_probed(model_with, capsys):
+    model = model_with(lambda m, x: print("called") or x + len([m.generator]))
+    model.generator = np.random.default_rng(0)
+    before = random.getstate()
+    fx_trt.convert(model, (X,))
+    assert capsys.readouterr().out.count("called") < 10
+    assert random.getstate() == before
+
+
+def test_a_compiled_profiler_keeps_its_hook(model_with):
+    with torch.profiler.profile(with_stack=True):
+        hook = sys.getprofile()
+        with pytest.raises(fx_trt.TraceError, match="reads the clock"):
+            fx_trt.convert(model_with(by_the_year), (X,))
+        assert sys.getprofile() is hook
 
 
 def test_a_profiler_goes_on(model_with):

@@ -31,3 +31,20 @@ def test_memory_is_for_the_largest_profile_and_kernels_are_for_one():
     )
     assert both.activation_bytes >= 4 * 4096**2 > small.activation_bytes
     assert len(both.kernels) == len(small.kernels)
+
+
+def one_query_for_two_attentions(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v) + F.scaled_dot_product_attention(q, v, k)
+
+
+def scaled_keys_that_are_the_values(q, k, v):
+    scaled = k / 2
+    return F.scaled_dot_product_attention(q, scaled, scaled) + v
+
+
+@pytest.mark.parametrize("model", [one_query_for_two_attentions, scaled_keys_that_are_the_values])
+def test_an_attention_builds_whose_scaled_operand_is_shared(model):
+    examples = tuple(torch.randn(3, 1, 2, 4, 16))
+    network = fx_trt.convert(Fn(model), examples, verify=False)
+    assert network.build()
+    torch.testing.assert_close(network.evaluate(*examples), model(*examples))

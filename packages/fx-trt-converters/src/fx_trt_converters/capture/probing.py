@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-import random
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..errors import InputError, StateError, TraceError
@@ -78,13 +76,8 @@ def _refuse_memory(
         )
 
 
-def generator_states() -> tuple[Any, str]:
-    """Of Python's and NumPy's random numbers, which tracing takes for constants."""
-    return random.getstate(), str(np.random.get_state(legacy=False))
-
-
 def probe_draws(program: Program) -> None:
-    """Refuse a model whose result depends on such numbers. Many draw one only for training."""
+    """Refuse a model whose result depends on its random draws. Many draw only for training."""
     examples = program.inputs_at()
     with on_the_examples():
         first = run_model(program, examples)

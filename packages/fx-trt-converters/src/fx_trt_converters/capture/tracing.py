@@ -36,7 +36,7 @@ from . import user_calls
 from .branches import compare_small_branches, record_branch
 from .interface import program_of
 from .naming import Names
-from .probing import generator_states, probe_draws, probe_small_sizes, probe_state
+from .probing import probe_draws, probe_small_sizes, probe_state
 from .quantized import FloatTwin, is_quantized, keep_grids
 from .redirect import redirect_forward, redirect_function
 
@@ -93,7 +93,7 @@ def _from_module(
     interceptor = user_calls.Interceptor(
         module, examples.args, examples.kwargs, keep_grids if twin else None
     )
-    shared, generators = SharedState(model), generator_states()
+    shared = SharedState(model)
     changes: list[str] = []
     branches: dict[Any, str] = {}
 
@@ -124,9 +124,10 @@ def _from_module(
     interceptor.restore_calls(program.graph)
     program.model = model
     program.autocast = settings
-    if generator_states() != generators:
+    after = SharedState(model)
+    if after.generators != shared.generators:
         probe_draws(program)
-    if changes or SharedState(model).changed_since(shared):
+    if changes or after.changed_since(shared):
         probe_state(program)
     probe_small_sizes(program)
 

@@ -15,6 +15,7 @@ from ..errors import BuildError
 from ..program.source import place_of
 from .assembly import Assembly
 from .kernels import mark_attention, read_kernels
+from .shared_scaling import hide_shared_scaling
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def build(assembly: Assembly, target: Target) -> bytes:
             config.set_compute_capability(trt.ComputeCapability(10 * major + minor), index)
     if target.configure is not None:
         target.configure(config)
+    hide_shared_scaling(assembly.net)
     attention = []
     if target.list_kernels:
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED

@@ -36,12 +36,12 @@ def mark_attention(definition: INetworkDefinition) -> list[str]:
         for layer in layers
         for index in range(layer.num_outputs)
     }
-    found = [layer for layer in layers if _kind(layer) == "ATTENTION_OUTPUT"]
-    for product in (layer for layer in layers if _kind(layer) == "MATRIX_MULTIPLY"):
+    found = [layer for layer in layers if kind_of(layer) == "ATTENTION_OUTPUT"]
+    for product in (layer for layer in layers if kind_of(layer) == "MATRIX_MULTIPLY"):
         source = makers.get(product.get_input(0).name)
-        while source is not None and _kind(source) in _BETWEEN:
-            source = makers.get(source.get_input(2 if _kind(source) == "SELECT" else 0).name)
-        if source is not None and _kind(source) == "SOFTMAX":
+        while source is not None and kind_of(source) in _BETWEEN:
+            source = makers.get(source.get_input(2 if kind_of(source) == "SELECT" else 0).name)
+        if source is not None and kind_of(source) == "SOFTMAX":
             found.append(source)
     names = {layer.name: layer for layer in found}
     for index, layer in enumerate(names.values()):
@@ -72,5 +72,5 @@ def _label(index: int) -> str:
     return f"[attention {index}]"
 
 
-def _kind(layer: ILayer) -> Any:
+def kind_of(layer: ILayer) -> Any:
     return trt.ILayer.type.fget(layer).name

@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 from ..findings import Unsupported
 from .graphs import all_nodes, attribute, bodies
 
+_STANDARD = ("", "ai.onnx")
 _IGNORED: dict[str, dict[str, Any]] = {
     "Attention": {"left_window_size": -1, "right_window_size": -1},
     "MeanVarianceNormalization": {"epsilon": np.float32(1e-9)},
@@ -27,14 +28,28 @@ _IGNORED: dict[str, dict[str, Any]] = {
 
 
 def misread_nodes(model: onnx.ModelProto) -> Iterator[Unsupported]:
+    has_float8 = _has_float8(model)
     for node in all_nodes(model.graph.node):
         assumed = _IGNORED.get(node.op_type, {})
         lost = [name for name, value in assumed.items() if attribute(node, name, value) != value]
+        if node.domain not in _STANDARD or (lost == ["saturate"] and not has_float8):
+            continue
         if node.op_type == "Attention" and any(node.input[6:]):
             lost.append("nonpad_kv_seqlen")
         for name in lost:
             reason = f"NVIDIA's parser would ignore its `{name}`. Export the model without that."
             yield Unsupported(node.name, node.op_type, "", "", "", reason)
+
+
+def _has_float8(model: onnx.ModelProto) -> bool:
+    """`saturate` applies to no other type."""
+    nodes = list(all_nodes(model.graph.node))
+    graphs = [model.graph, *(body for node in nodes for body in bodies(node))]
+    types = {attribute(node, name) for node in nodes for name in ("to", "output_dtype")}
+    types |= {item.t.data_type for node in nodes for item in node.attribute}
+    types |= {tensor.data_type for graph in graphs for tensor in graph.initializer}
+    types |= {value.type.tensor_type.elem_type for value in model.graph.input}
+    return any(kind in types for name, kind in TensorProto.DataType.items() if "FLOAT8" in name)
 
 
 def repaired(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -43,7 +58,7 @@ def repaired(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    opset = max(item.version for item in model.opset_import if item.domain in ("", "ai.onnx"))
+    opset = max(item.version for item in model.opset_import if item.domain in _STANDARD)
     _repair_graph(copy.graph, opset)
     return copy
 
@@ -97,15 +112,17 @@ class _Replacement:
 
 
 def _repair_for(node: onnx.NodeProto) -> Callable[[onnx.NodeProto, _Replacement], object] | None:
-    match node.op_type if node.domain in ("", "ai.onnx") else None:
+    match node.op_type if node.domain in _STANDARD else None:
         case "LogSoftmax":
             return _log_softmax
         case "Softplus":
             return _softplus
         case "Attention" if any(node.input[3:4]):
             return _masked_attention
-        case "AveragePool" | "LpPool" | "MaxPool" if _may_start_in_padding(node):
-            return _pool_rounding_up
+        case "LpPool" if attribute(node, "ceil_mode") and not _is_same_size(node):
+            return _lp_pool_rounding_up
+        case "AveragePool" | "MaxPool" if _may_start_in_padding(node):
+            return lambda node, new: _without_late_windows(node, new, new.original())
         case "Pad" if attribute(node, "mode") == b"wrap":
             return _wrapping_pad
         case "GlobalLpPool":
@@ -173,7 +190,22 @@ def _may_start_in_padding(pool: onnx.NodeProto) -> bool:
     return bool(attribute(pool, "ceil_mode")) and any(pad + step > size for size, step, pad in axes)
 
 
-def _pool_rounding_up(node: onnx.NodeProto, new: _Replacement) -> str:
+def _is_same_size(pool: onnx.NodeProto) -> bool:
+    return bool(attribute(pool, "auto_pad", b"").startswith(b"SAME"))
+
+
+def _lp_pool_rounding_up(node: onnx.NodeProto, new: _Replacement) -> str:
+    """The parser scales a mean by the whole window's size, so zeros complete the last window."""
+    rank = len(attribute(node, "kernel_shape"))
+    steps = np.array(attribute(node, "strides", [1] * rank))
+    pads = attribute(node, "pads", [0] * 2 * rank)
+    widths = [0, 0, *pads[:rank], 0, 0, *(pads[rank:] + steps - 1)]
+    padded = new.add("Pad", node.input[0], new.constant(widths))
+    kept = {name: attribute(node, name) for name in ("dilations", "kernel_shape", "p", "strides")}
+    return _without_late_windows(node, new, new.add("LpPool", padded, **kept))
+
+
+def _without_late_windows(node: onnx.NodeProto, new: _Replacement, result: str) -> str:
     """ONNX drops a last window that starts in the padding, and TensorRT keeps it."""
     rank = len(attribute(node, "kernel_shape"))
     strides = np.array(attribute(node, "strides", [1] * rank))
@@ -182,7 +214,7 @@ def _pool_rounding_up(node: onnx.NodeProto, new: _Replacement) -> str:
     sizes = new.add("Gather", new.add("Shape", node.input[0]), axes)
     ends = new.add("Add", sizes, new.constant(before + strides - 1))
     windows = new.add("Div", ends, new.constant(strides))
-    return new.add("Slice", new.original(), new.constant([0] * rank), windows, axes)
+    return new.add("Slice", result, new.constant([0] * rank), windows, axes)
 
 
 def _wrapping_pad(node: onnx.NodeProto, new: _Replacement) -> str:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import cProfile
 import datetime
 import io
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
-from types import FrameType
+from concurrent.futures import ThreadPoolExecutor
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ _CLOCKS = (
     *(time.localtime, time.gmtime, time.strftime),
 )
 _FILE_FUNCTIONS = (open, os.open, os.stat, os.listdir, os.scandir)
+_COMPILED_READERS = ("imread", "imreadmulti", "fromfile", "from_file")
+"""Those of OpenCV, NumPy and PyTorch. Python does not see them open the file."""
 _OPEN_FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 _MACHINERY = ("importlib", "_frozen_importlib", "torch._")
 """What imports and PyTorch's compilers read is no input of the model."""
@@ -44,7 +47,7 @@ def run_closed_model(program: Program, tensors: Sequence[torch.Tensor]) -> list[
         if reads:  # A table that is loaded on first use is as constant as a weight.
             reads = _watched(lambda: call_model(program, tensors))[1]
     for calls, source in reads.items():
-        code, line, _ = calls[0]
+        code, line, *_ = calls[0]
         raise StateError(
             f"The model reads {source} at {code.co_filename}:{line} in every call, and its result "
             "may depend on that. An engine would keep one value for ever. Pass the value in as an "
@@ -56,22 +59,28 @@ def run_closed_model(program: Program, tensors: Sequence[torch.Tensor]) -> list[
 def _watched(run: Callable[[], list[Any]]) -> tuple[list[Any], dict[Calls, str]]:
     """The results, and the reads that reach them."""
     reads: dict[Calls, str] = {}
+    helpers: set[CodeType] = set()
 
     def observe(frame: FrameType, event: str, function: Any) -> None:
+        if event == "call" and not is_library(frame.f_globals.get("__name__")):
+            helpers.add(frame.f_code)
         source = _source_of(function) if event == "c_call" else None
-        if source and (calls := _calls_to(frame, source)):
+        if source and (calls := _calls_to(frame, function.__name__, source)):
             reads[calls] = source
 
-    previous = sys.getprofile()
-    sys.setprofile(observe)
-    try:
-        results = run()
-    finally:
-        if isinstance(previous, cProfile.Profile):  # It is no function.
-            previous.enable()
-        else:
-            sys.setprofile(previous if callable(previous) else None)
-    return results, {calls: source for calls, source in reads.items() if is_returned(calls)}
+    def watch() -> list[Any]:
+        sys.setprofile(observe)
+        try:
+            return run()
+        finally:
+            sys.setprofile(None)
+
+    if sys.getprofile() is None and threading.getprofile() is None:
+        results = watch()
+    else:  # A thread has one such hook, and that of a compiled profiler cannot be put back.
+        with ThreadPoolExecutor(1) as pool:
+            results = pool.submit(watch).result()
+    return results, {calls: reads[calls] for calls in reads if is_returned(calls, helpers)}
 
 
 def _source_of(function: Any) -> str | None:
@@ -79,12 +88,13 @@ def _source_of(function: Any) -> str | None:
     is_date = type(owner) is type and issubclass(owner, datetime.date)
     if function in _CLOCKS or (is_date and name in ("now", "utcnow", "today")):
         return _CLOCK
-    if function in _FILE_FUNCTIONS or (type(owner) in _OPEN_FILES and name.startswith("read")):
+    is_read = name in _COMPILED_READERS or (type(owner) in _OPEN_FILES and name.startswith("read"))
+    if is_read or function in _FILE_FUNCTIONS:
         return _FILE
     return None
 
 
-def _calls_to(frame: FrameType | None, source: str) -> Calls:
+def _calls_to(frame: FrameType | None, callee: str, source: str) -> Calls:
     """The model's own functions that are running, from the innermost one outwards."""
     calls = []
     while frame is not None and frame.f_code is not call_model.__code__:
@@ -94,6 +104,8 @@ def _calls_to(frame: FrameType | None, source: str) -> Calls:
         # An object that is made from a file holds its content.
         holds_it = source == _FILE and frame.f_code.co_name == "__init__"
         if not is_library(module) and not holds_it:
-            calls.append(Running(frame.f_code, frame.f_lineno, id(frame.f_locals.get("self"))))
+            owner = id(frame.f_locals.get("self"))
+            calls.append(Running(frame.f_code, frame.f_lineno, callee, owner))
+        callee = frame.f_code.co_name
         frame = frame.f_back
     return tuple(calls)

@@ -13,6 +13,8 @@ import io
 import itertools
 import numbers
 import operator
+import pickle
+import random
 import re
 import sys
 import types
@@ -20,6 +22,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "fx_trt_converters"}
@@ -32,6 +35,7 @@ _IMPLICIT = """
 """Special methods, which code calls without naming them."""
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 _WRAPPERS = (types.MethodType, staticmethod, classmethod, property, functools.partial)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _MOST_ITEMS = 1000
 """Larger containers are vocabularies and the like. Only their length is read."""
 _COLLECTING = ("add", "append", "appendleft", "clear", "extend", "pop", "popleft", "update")
@@ -43,6 +47,8 @@ class SharedState:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._readings: dict[str, Any] = {}
+        self.generators = [pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))]
+        """The states of Python's and NumPy's random numbers, which tracing takes for constants."""
         self._codes: set[types.CodeType] = set()
         self._names = {"forward", *_CHILDREN, *(f"__{name}__" for name in _IMPLICIT)}
         self._unread: list[tuple[str, dict[str, Any]]] = []
@@ -86,6 +92,8 @@ class SharedState:
             items = dict.items(item) if isinstance(item, dict) else enumerate(item)
             if len(item) <= _MOST_ITEMS or path.endswith("._modules"):
                 yield from ((f"{path.removesuffix('._modules')}.{k}", v) for k, v in items)
+        elif kind in _GENERATORS:
+            self.generators.append(pickle.dumps(item))
         elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
             self._readings[path.lstrip(".")] = _position(item)
         if kind is not types.FunctionType and not issubclass(kind, torch.Tensor):
