@@ -29,8 +29,8 @@ _CLOCKS = (
     *(time.localtime, time.gmtime, time.strftime),
 )
 _FILE_FUNCTIONS = (open, os.open, os.stat, os.listdir, os.scandir)
-_COMPILED_READERS = ("imread", "imreadmulti", "fromfile", "from_file")
-"""Those of OpenCV, NumPy and PyTorch. Python does not see them open the file."""
+_COMPILED_READERS = ("imread", "imreadmulti", "fromfile")
+"""Those of OpenCV and NumPy. Python does not see them open the file."""
 _OPEN_FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 _MACHINERY = ("importlib", "_frozen_importlib", "torch._")
 """What imports and PyTorch's compilers read is no input of the model."""
