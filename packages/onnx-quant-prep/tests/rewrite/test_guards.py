@@ -98,7 +98,7 @@ def test_a_row_beyond_the_grids_is_right_and_leaves_the_others_alone(name):
 
 
 @pytest.mark.parametrize("format", ["integer", "qdq"])
-@pytest.mark.parametrize("size", [0.03, 0.001, -0.01])
+@pytest.mark.parametrize("size", [0.03, 0.001, -0.01, 1e-9])
 def test_a_faint_row_is_not_rounded_to_zero(size, format):
     """The norm makes the float model's answer the same at any loudness."""
     model = parse(

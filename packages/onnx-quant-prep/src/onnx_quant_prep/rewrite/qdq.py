@@ -10,9 +10,6 @@ from onnx_quant_prep.rewrite.emitter import Emitter
 from onnx_quant_prep.rewrite.rounding import TINY
 from onnx_quant_prep.rewrite.scheme import Scheme
 
-# A row of zeros is divided by this, which float16 holds too.
-_LEAST_SCALE = 1e-4
-
 
 def on_grid(
     emit: Emitter,
@@ -34,9 +31,10 @@ def on_grid(
     # ReduceMax passes over NaN. The mean does not, and is otherwise below the peak.
     sizes = emit.op("Abs", value)
     end = emit.constant(step * 127, np.float32)
-    least = emit.constant(step * 127 * _LEAST_SCALE, np.float32)
-    peak = emit.op("Max", reduce("ReduceMax", sizes), reduce("ReduceMean", sizes), least)
+    peak = emit.op("Max", reduce("ReduceMax", sizes), reduce("ReduceMean", sizes))
     scale = emit.op("Div", peak, end)
+    is_zero = emit.op("Equal", scale, emit.constant(0, np.float32))
+    scale = emit.op("Where", is_zero, emit.constant(1, np.float32), scale)
     return emit.op("Mul", product(_rounded(emit, emit.op("Div", value, scale), step)), scale)
 
 
