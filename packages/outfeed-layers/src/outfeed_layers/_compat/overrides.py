@@ -2,8 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -53,6 +53,19 @@ def class_patches(member: type, name: str, wrap: Wrap) -> list[ClassPatch]:
         children: list[type] = type.__subclasses__(each)
         family += [child for child in children if child not in family]
     return [_shared_patch(each, name, wrap) for each in family if callable(vars(each).get(name))]
+
+
+@contextmanager
+def listening(
+    listener: Any, listeners: list[Any], patches: Iterable[AbstractContextManager[None]]
+) -> Iterator[None]:
+    """A context with the patches, in which `listener` is among the `listeners` that they call."""
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        listeners.append(listener)
+        stack.callback(listeners.remove, listener)
+        yield
 
 
 _shared_patch = functools.cache(ClassPatch)

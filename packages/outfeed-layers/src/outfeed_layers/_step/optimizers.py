@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from outfeed_layers._backends import tensors
-from outfeed_layers._compat import keras_optimizers
+from outfeed_layers._compat import keras_optimizers, overrides
 from outfeed_layers._compat.overrides import class_patches
 from outfeed_layers._errors import OutfeedError, Unrecordable
 from outfeed_layers._queue.state import QueueState
@@ -37,15 +37,9 @@ def patches_for(
     return patches
 
 
-@contextmanager
-def reporting_updates(report: Callable[[Sequence[Any]], None]) -> Iterator[None]:
+def reporting_updates(report: Callable[[Sequence[Any]], None]) -> AbstractContextManager[None]:
     """A context in which `report` gets the variables of each update, in a step or not."""
-    with ExitStack() as stack:
-        for patch in _apply_patches():
-            stack.enter_context(patch)
-        _listeners.append(report)
-        stack.callback(_listeners.remove, report)
-        yield
+    return overrides.listening(report, _listeners, _apply_patches())
 
 
 def holding(variables: Sequence[Any], values: Sequence[Any]) -> Any:

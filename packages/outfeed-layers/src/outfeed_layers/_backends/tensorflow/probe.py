@@ -1,7 +1,7 @@
 """Watches backward passes, through `GradientTape` and an identity that reports its gradient."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from outfeed_layers._backends.interface import Guard, Report
 from outfeed_layers._compat import keras_layers, keras_tensorflow
-from outfeed_layers._compat.overrides import class_patches
+from outfeed_layers._compat.overrides import class_patches, listening
 
 # Keeps the gradient at a probability that has underflowed finite, even when it is scaled.
 _SMALLEST_SLOPE = 1e-30
@@ -21,15 +21,11 @@ def backward_pass_patches() -> list[AbstractContextManager[None]]:
     return [*class_patches(tf.GradientTape, "gradient", _as_one_pass)]
 
 
-@contextmanager
-def reporting_gradients(weights: list[Any], report: Callable[[], None]) -> Iterator[None]:
-    listener = {id(each) for weight in weights for each in (weight, weight.value)}, report
-    with ExitStack() as stack:
-        for patch in backward_pass_patches():
-            stack.enter_context(patch)
-        _listeners.append(listener)
-        stack.callback(_listeners.remove, listener)
-        yield
+def reporting_gradients(
+    weights: list[Any], report: Callable[[], None]
+) -> AbstractContextManager[None]:
+    ids = {id(each) for weight in weights for each in (weight, weight.value)}
+    return listening((ids, report), _listeners, backward_pass_patches())
 
 
 def _as_one_pass(gradient: Callable[..., Any]) -> Callable[..., Any]:

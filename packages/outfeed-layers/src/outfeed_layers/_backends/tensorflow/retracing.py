@@ -5,7 +5,7 @@ A copy of the function is traced and thrown away, so the program computes what i
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from outfeed_layers._backends.interface import Precompiled, TraceKey
 from outfeed_layers._compat import tensorflow_functions
-from outfeed_layers._compat.overrides import ClassPatch
+from outfeed_layers._compat.overrides import ClassPatch, listening
 
 _KEYS: ContextVar[frozenset[TraceKey] | None] = ContextVar("outfeed_trace_keys", default=None)
 _open: list[tuple[TraceKey, Precompiled]] = []  # Their keys hold wherever `_KEYS` is None.
@@ -33,15 +33,8 @@ def retracing(keys: frozenset[TraceKey]) -> Iterator[None]:
         _KEYS.reset(token)
 
 
-@contextmanager
-def retracing_elsewhere(key: TraceKey, on_precompiled: Precompiled) -> Iterator[None]:
-    entry = key, on_precompiled
-    _open.append(entry)
-    try:
-        with _function_patch(), _concrete_function_patch():
-            yield
-    finally:
-        _open.remove(entry)
+def retracing_elsewhere(key: TraceKey, on_precompiled: Precompiled) -> AbstractContextManager[None]:
+    return listening((key, on_precompiled), _open, [_function_patch(), _concrete_function_patch()])
 
 
 def may_run(precompiled: Any, layers: list[Any]) -> bool:
