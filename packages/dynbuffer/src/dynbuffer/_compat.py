@@ -1,12 +1,14 @@
-"""The private parts of PyTorch that this package uses, and the differences between versions."""
+"""The private parts of PyTorch and Python that this package uses, and how versions differ."""
 
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
+from multiprocessing import parent_process
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -23,6 +25,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 ignoring_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 # A context in which `torch.func` wraps no tensors, so that they can outlive a transform.
 outside_transforms: Any = torch._C._DisableFuncTorch
+outside_modes: Any = torch._C._DisableTorchDispatch
 tree_leaves = torch.utils._pytree.tree_leaves
 # A module's own tables. Unlike `named_buffers()`, they include the entries that are None.
 buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
@@ -31,6 +34,7 @@ edit_count: Callable[[Tensor], int] = attrgetter("_version")
 ddp_is_joining: Callable[[DistributedDataParallel], bool] = attrgetter("_join_config.enable")
 # The number that the next autograd node of this thread will get.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+join_threads = vars(threading)["_shutdown"]  # Before Python 3.12.4, a child does this too late.
 
 T = TypeVar("T")
 
@@ -178,6 +182,16 @@ load_arguments = partial(_arguments, ("torch.nn.modules.module",), "load_state_d
 fully_shard_arguments = partial(_arguments, _DISTRIBUTED, "fully_shard")
 dcp_get_arguments = partial(_arguments, _DISTRIBUTED, "get_model_state_dict", "get_state_dict")
 dcp_set_arguments = partial(_arguments, _DISTRIBUTED, "set_model_state_dict", "set_state_dict")
+_child_arguments = partial(_arguments, ("multiprocessing.",), "_bootstrap")
+# Since Python 3.12.4, a child process has dropped its error by the time that exit handlers run.
+_exit_codes: list[int | None] = []
+vars(threading)["_register_atexit"](lambda: _exit_codes.append(_child_arguments().get("exitcode")))
+
+
+def is_failing() -> bool:
+    """Whether this process, which is exiting, is known to end with an error."""
+    error = sys.exception() if parent_process() else getattr(sys, "last_value", None)
+    return bool(getattr(error, "code", error)) or any(_exit_codes)
 
 
 def value_being_assigned() -> Tensor | None:

@@ -5,7 +5,6 @@ On a shared process group, a lone append could pair with DDP's all-reduce and sp
 
 import json
 import logging
-import os
 import sys
 import threading
 import time
@@ -13,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, cached_property
-from multiprocessing import parent_process, util
+from multiprocessing import util
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
@@ -22,7 +21,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dynbuffer import _compat
-from dynbuffer._errors import DynbufferError, InvalidValueError, UnsupportedError
+from dynbuffer._bank.ending import Peers, fail_last
+from dynbuffer._errors import InvalidValueError, UnsupportedError
 from dynbuffer._load.tensors import as_bytes
 
 Group: TypeAlias = "dist.ProcessGroup | None"
@@ -60,7 +60,7 @@ class Channel:
         self.banks: WeakSet[Any] = WeakSet()
         self.overwritten_edits: list[str] = []  # The next comparison of banks takes these.
         self.last_edits: list[str] = []  # These wait for exit, as ranks free banks at other times.
-        self.has_refused_save = False  # If so, the other ranks may be waiting elsewhere at exit.
+        self._peers: Any = None
         util.Finalize(None, self._close, exitpriority=-1)  # Unlike `atexit`, this runs in a fork.
 
     @contextmanager
@@ -100,24 +100,26 @@ class Channel:
         return "; ".join(f"{value} on ranks {ranks}" for value, ranks in holders.items())
 
     def _close(self) -> None:
-        """Unless the process fails anyway, fail it if other ranks' saves may lack an edit."""
+        """Unless the process fails anyway, fail it if the ranks end with different edits."""
+        if _compat.is_failing() or torch.utils.data.get_worker_info():
+            return
+        _compat.join_threads()
         for bank in list(self.banks):
             bank._leave()
-        edits = sorted(self.overwritten_edits + self.last_edits)
-        error: Any = sys.exception() if parent_process() else getattr(sys, "last_value", None)
-        if not edits or getattr(error, "code", error):
-            return
-        # A rank without edits does not come, and its exit ends the exchange with an error.
-        with suppress(DynbufferError), self.meeting("the comparison of edits at exit"):
-            if not self.has_refused_save and all(each == edits for each in self.exchange(edits)):
-                return
-        sys.stdout.flush()
-        sys.stderr.write(
-            f"Rank {self.ranks[self.rank]} ends after {', '.join(edits)}. Not all ranks confirmed "
-            "that edit, so what they saved may lack it. Make it on every rank, and then run "
-            "`bank.rows = bank.rows`. For each rank's own rows, use local=True.\n"
-        )
-        os._exit(1)  # An exception cannot change the exit status any more.
+        edits = ", ".join(sorted(self.overwritten_edits + self.last_edits))
+        is_alike = not edits
+        with suppress(RuntimeError), self.meeting("the comparison of edits at exit"):
+            if self._peers or (edits and self._gloo):  # Only an edit is worth a new connection.
+                is_alike = self._peers.end_alike(edits)
+            else:  # Ranks with edits may be waiting to connect.
+                self._group_store.set("dynbuffer/ended", "")
+        if not is_alike:
+            sys.stderr.write(
+                f"A rank ends after {edits or 'editing a bank'}. Not all ranks confirmed that "
+                "edit, so what they saved may lack it. Make it on every rank, and then run "
+                "`bank.rows = bank.rows`. For each rank's own rows, use local=True.\n"
+            )
+            fail_last(self._peers)
 
     def _exchange_text(self, text: bytes, size: int = 512) -> list[bytearray]:
         buffers = [bytearray(size) for _ in self.ranks]
@@ -151,11 +153,15 @@ class Channel:
 
         def are_all_here() -> bool:
             time.sleep(0.05)
+            if util.is_exiting() and self._group_store.check(["dynbuffer/ended"]):
+                raise UnsupportedError("A rank has ended without an edit.")
             return bool(self._store.check(keys))
 
         self._wait_until(are_all_here)
         # Our own wait ends first, since its error can name the missing ranks.
-        return self._connect("ProcessGroupGloo", 2 * self._timeout)
+        gloo = self._connect("ProcessGroupGloo", 2 * self._timeout)
+        self._peers = Peers(gloo)
+        return gloo
 
     @cached_property
     def _nccl(self) -> Any:

@@ -66,10 +66,11 @@ class BankModule(DynamicBufferModule):
 
     def _leave(self, is_overwritten: bool = False) -> None:
         """Note any edit for later, because the rows, the bank, its group or the process end."""
-        channel = vars(self).pop("_channel", None)
-        if channel and (state := self._state.readable(None)).has_edits():
+        if channel := vars(self).pop("_channel", None):
             edits = channel.overwritten_edits if is_overwritten else channel.last_edits
-            edits.append(f"editing '{self._name}' to {sync.summary(state.columns)}")
+            with _compat.outside_modes():  # The collector may free a bank during a trace.
+                if (state := self._state.readable(None)).has_edits():
+                    edits.append(f"editing '{self._name}' to {sync.summary(state.columns)}")
 
     __del__ = _leave
 
@@ -215,7 +216,6 @@ class BankModule(DynamicBufferModule):
         with self._lock:
             state = self._current()
             if self._channel and state.has_edits():
-                self._channel.has_refused_save = True
                 raise UnsupportedError(
                     f"'{self._name}' was edited in place, so this could lose other ranks' edits. "
                     "If all made the same edit, have all run `bank.rows = bank.rows`, which "
