@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
-from multiprocessing import parent_process
+from multiprocessing import parent_process, util
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -184,14 +184,15 @@ dcp_get_arguments = partial(_arguments, _DISTRIBUTED, "get_model_state_dict", "g
 dcp_set_arguments = partial(_arguments, _DISTRIBUTED, "set_model_state_dict", "set_state_dict")
 _child_arguments = partial(_arguments, ("multiprocessing.",), "_bootstrap")
 # Since Python 3.12.4, a child process has dropped its error by the time that exit handlers run.
-_exit_codes: list[int | None] = []
-vars(threading)["_register_atexit"](lambda: _exit_codes.append(_child_arguments().get("exitcode")))
+_excuses: list[int | None] = []
+vars(threading)["_register_atexit"](lambda: _excuses.append(_child_arguments().get("exitcode")))
+util.register_after_fork(dist, lambda _: _excuses.append(position()[1] > 1))
 
 
-def is_failing() -> bool:
-    """Whether this process, which is exiting, is known to end with an error."""
+def is_excused_at_exit() -> bool:
+    """Whether this process is known to fail, or is a rank's fork, as a DataLoader's worker is."""
     error = sys.exception() if parent_process() else getattr(sys, "last_value", None)
-    return bool(getattr(error, "code", error)) or any(_exit_codes)
+    return bool(getattr(error, "code", error)) or any(_excuses)
 
 
 def value_being_assigned() -> Tensor | None:

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 import threading
@@ -103,14 +104,21 @@ def crash_while_the_other_waits(rank, folder, start):
 def read_in_a_worker(rank, folder):
     bank = MemoryBank()
     bank.append(torch.ones(2))
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     KEPT.append(dist.group.WORLD)
-    dist.barrier()
-    keys = store.num_keys()
     options = {"num_workers": 1, "multiprocessing_context": "fork"}
     assert list(DataLoader([0], collate_fn=lambda _: bank.rows.tolist(), **options)) == [[1, 1]]
-    assert store.num_keys() == keys  # The worker did not speak for its rank.
+    store = dist.distributed_c10d._get_default_store()
+    assert not store.check(["dynbuffer/ended"])  # The worker did not speak for its rank.
+    dist.barrier()
+
+
+def remove_the_store(rank, folder):
+    (folder / "inner").mkdir(exist_ok=True)
+    load(rank, folder / "inner")
+    dist.barrier()
+    if rank:
+        shutil.rmtree(folder / "inner")
     dist.barrier()
 
 
@@ -154,9 +162,14 @@ def free_a_bank_during_a_trace(rank, folder):
             return function(*args, **(kwargs or {}))
 
     seen = []
-    banks = [copy.deepcopy(join(rank, folder)), object.__new__(MemoryBank)]
+    bank = copy.deepcopy(join(rank, folder))
+    for step in range(5):
+        bank.append(torch.tensor([rank + 2.0 * step]), labels=torch.tensor([rank]))
+    bank.cycle = [bank, object.__new__(MemoryBank)]
+    gc.disable()
+    del bank
     with Tracer():
-        banks.clear()
+        gc.collect()
     assert not seen
 
 
@@ -242,6 +255,7 @@ def test_ranks_that_all_edited_fail_only_if_they_differ(tmp_path, end, differenc
         (free_at_different_times, 0),
         (free_a_bank_during_a_trace, 0),
         (read_in_a_worker, 0),
+        (remove_the_store, 0),
         (skip_the_exit_handlers, 1),
         (save_an_edit_while_the_other_waits, 1),
     ],
@@ -289,6 +303,17 @@ runpy.run_path(sys.argv[1], {"CALL": ("outlive", rank, folder, 1, [1])})
     assert (tmp_path / "log-1").read_text() == "done"
     assert "ends after editing 'bank'" in message
     assert "`bank.rows = bank.rows`" in message
+
+
+def test_a_script_may_use_its_bank_in_a_late_exit_handler(tmp_path):
+    script = """
+import atexit, pathlib, runpy, sys
+atexit.register(lambda: bank.state_dict())
+bank = runpy.run_path(sys.argv[1])["join"](int(sys.argv[2]), pathlib.Path(sys.argv[3]))
+"""
+    command = [sys.executable, "-c", script, __file__]
+    ranks = [subprocess.Popen([*command, rank, tmp_path]) for rank in "01"]
+    assert [rank.wait() for rank in ranks] == [0, 0]
 
 
 if call := globals().get("CALL"):

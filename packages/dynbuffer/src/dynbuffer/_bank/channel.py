@@ -101,7 +101,7 @@ class Channel:
 
     def _close(self) -> None:
         """Unless the process fails anyway, fail it if the ranks end with different edits."""
-        if _compat.is_failing() or torch.utils.data.get_worker_info():
+        if _compat.is_excused_at_exit():
             return
         _compat.join_threads()
         for bank in list(self.banks):
@@ -112,6 +112,7 @@ class Channel:
             if self._peers or (edits and self._gloo):  # Only an edit is worth a new connection.
                 is_alike = self._peers.end_alike(edits)
             else:  # Ranks with edits may be waiting to connect.
+                self._group_store.set_timeout(timedelta(seconds=1))  # Its folder may be gone.
                 self._group_store.set("dynbuffer/ended", "")
         if not is_alike:
             sys.stderr.write(

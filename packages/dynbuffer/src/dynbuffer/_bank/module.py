@@ -8,6 +8,7 @@ An entry's *slot* is its place in `_buffers`. Only `functional_call` and loaders
 """
 
 import copy
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -72,7 +73,9 @@ class BankModule(DynamicBufferModule):
                 if (state := self._state.readable(None)).has_edits():
                     edits.append(f"editing '{self._name}' to {sync.summary(state.columns)}")
 
-    __del__ = _leave
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then, working on tensors can abort the process.
+            self._leave()
 
     def _check_outside_changes(self) -> None:
         self._change.check_state_dicts()
