@@ -184,3 +184,20 @@ def test_the_map_of_a_fused_attention_explains_its_output(causal):
     _, weights, output = record.values()
     _, _, to_values, to_output = attention.get_weights()
     close(output, np.einsum("bhqk,bkd,dhv,hvo->bqo", weights, x, to_values, to_output))
+
+
+@pytest.mark.backends("torch")
+def test_the_replay_of_a_cuda_graph_is_refused():
+    torch = support.FRAMEWORK
+    model, x = support.classifier(), keras.ops.array(support.X)
+    hidden = model.get_layer("hidden")
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        hidden(x)
+        with torch.cuda.graph(graph):
+            hidden(x)
+    with pytest.warns(OutfeedWarning), tap(model) as queue:  # noqa: PT031
+        model(x)
+        graph.replay()
+    with pytest.raises(OutfeedError, match=r"incomplete.*CUDA graph"):
+        queue.dequeue()

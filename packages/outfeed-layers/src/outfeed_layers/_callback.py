@@ -38,7 +38,7 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
     A row of a table pools all of the epoch's values, or with `OutfeedMode.LAST` shows the last
     step. `evaluate` and `predict` print one table at their end. Records from before the run go to
     the sinks but not into the tables. If the run is cut short, the sinks get its last records when
-    the `tap` ends, or else when Python exits.
+    the `tap` ends, or else when Python exits. What could not be recorded is named below the tables.
 
     Args:
         outfeed_queue: The queue to drain. Two callbacks of one run cannot share it.
@@ -98,6 +98,7 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
         self._totals = tables.Totals()
         self._newest: dict[Phase, Record] = {}
         self._fitting = False
+        self._gaps_passed_on = 0
         self._reported: set[str] = set()  # The kinds of harmless NaN that this run has reported.
         self._saw_gradients = False  # Since the last step began.
         self._siblings: list[Any] = []  # The run's own list of callbacks.
@@ -115,7 +116,7 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
             for name, summaries in names.items()
             for summary in summaries
         ]
-        return tables.to_frame(("phase", "epoch", "name"), rows)
+        return tables.to_frame(("phase", "epoch", "name"), rows, self._queue.diagnostics.left_out)
 
     def set_model(self, model: Any) -> None:
         check_model(model)
@@ -206,16 +207,16 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
                 self._write(record)
             self._newest = {}
             self._write_unread()
+            self._pass_on_gaps()
             self._close_sinks()
 
-    def _check_sinks_are_complete(self) -> None:
-        """Nobody else reads the queue, and whoever reads the sinks cannot tell what they lack."""
-        if self._sinks and (gap := self._queue.diagnostics.take_gap()):
-            self._store_rest()
-            raise OutfeedError(
-                f"The sinks of OutfeedCallback {self.name!r} lack some records, and keep those "
-                f"that came. {gap}"
-            )
+    def _pass_on_gaps(self) -> None:
+        """Raising here would cost the user the run, so the sinks' readers are told instead."""
+        gaps = self._queue.diagnostics.gaps
+        for reason in gaps[self._gaps_passed_on :]:
+            for sink in self._sinks:
+                sink.note_gap(reason)
+        self._gaps_passed_on = len(gaps)
 
     def _write_unread(self) -> None:
         while (record := self._queue.buffer.take()) is not None:
@@ -229,7 +230,7 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
                 self._newest[record.phase] = record
             else:
                 self._use(record)
-        self._check_sinks_are_complete()
+        self._pass_on_gaps()
 
     def _use(self, record: Record) -> None:
         self._totals.add(record)
@@ -256,6 +257,7 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
             heading = f"{title}, {phase} ({count} step{'s' if count > 1 else ''})"
             texts.append(tables.format_table(heading, names))
         if self._verbose:
+            texts += self._queue.diagnostics.left_out if texts else ()
             nothing = f"{title}: no records. {self._queue.why_empty() or ''}".rstrip()
             tables.print_beside_progress_bar(self.params, "\n".join(texts) or nothing)
         return summaries
@@ -334,7 +336,7 @@ class OutfeedCallback(NeedsKeras3, keras.callbacks.Callback, wiring.Leading):  #
     def _sampling_note(self) -> str:
         every = self._queue.options.every
         note = f" With every={every}, it may have begun in an earlier step and another layer."
-        return note if every > 1 else ""
+        return " ".join([note if every > 1 else "", *self._queue.diagnostics.left_out])
 
 
 @atexit.register

@@ -29,3 +29,9 @@ def listing(names: Iterable[object]) -> str:
     quoted = [repr(name) for name in names]
     rest = len(quoted) - _MOST_LISTED
     return (", ".join(quoted[:_MOST_LISTED]) or "none") + (f" and {rest} more" if rest > 0 else "")
+
+
+def missing(name: object, left_out: Iterable[str]) -> KeyError:
+    """The error for a name that was not recorded. A mapping's `in` and `get` need a `KeyError`."""
+    causes = " ".join(left_out)
+    return KeyError(f"{name!r} was not recorded. {causes}" if causes else name)

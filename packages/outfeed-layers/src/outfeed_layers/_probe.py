@@ -87,7 +87,9 @@ def probe(
         name: _widened(value, scale if name in record.gradients else 1.0)
         for name, value in record.items()
     }
-    return Record(values, step=0, phase="call", gradients=record.gradients)
+    return Record(
+        values, step=0, phase="call", gradients=record.gradients, left_out=record.left_out
+    )
 
 
 def _run(

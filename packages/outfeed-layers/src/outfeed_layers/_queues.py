@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from outfeed_layers._errors import OutfeedError
+from outfeed_layers._errors import OutfeedError, missing
 from outfeed_layers._queue.options import (
     DEFAULT_MAX_BYTES,
     OutfeedMode,
@@ -21,6 +21,15 @@ if TYPE_CHECKING:
     import pandas
 
 NEEDS_WITH = "Write `with tap(model) as queue:`, and run the model inside that block."
+
+
+class _Values(dict[str, list[Any]]):
+    """What `dequeue` returns. Its `KeyError` says what was left out."""
+
+    left_out: tuple[str, ...] = ()
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise missing(name, self.left_out)
 
 
 class OutfeedQueue(feed.Feeder):
@@ -75,6 +84,11 @@ class OutfeedQueue(feed.Feeder):
         """The memory that the unread records take, as counted against `max_bytes`."""
         return self._state.buffer.nbytes
 
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """Sentences that name what could not be recorded so far, and why."""
+        return self._state.diagnostics.left_out
+
     def enqueue(self, values: Any) -> None:
         """Record a mapping of names to tensors or numbers. A bare tensor gets the name "value".
 
@@ -96,7 +110,8 @@ class OutfeedQueue(feed.Feeder):
         Raises:
             OutfeedError: If nothing has ever come, and once if some steps went unrecorded.
         """
-        values: dict[str, list[Any]] = {}
+        values = _Values()
+        values.left_out = self.left_out
         for record in self:
             for name, value in record.items():
                 values.setdefault(name, []).append(value)
@@ -106,12 +121,13 @@ class OutfeedQueue(feed.Feeder):
         """Empty the queue, and return the statistics of its records as a tidy table.
 
         It has one row for each phase, epoch, step and name, with a column for each statistic.
+        Its `attrs["left_out"]` names what could not be recorded.
 
         Raises:
             ImportError: If pandas is not installed. The records then stay in the queue.
             OutfeedError: If nothing has ever come, and once if some steps went unrecorded.
         """
-        return tables.records_to_frame(self)
+        return tables.records_to_frame(self, self.left_out)
 
     def __iter__(self) -> Iterator[Record]:
         """Take the records out one by one, oldest first. Raises as `dequeue` does."""

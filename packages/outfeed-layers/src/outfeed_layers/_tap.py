@@ -129,8 +129,8 @@ class _Block(AbstractContextManager[OutfeedQueue]):
             callback._store_rest()
         if error[0] is None:
             self._observer.report_gaps()
-            if callback:
-                callback._check_sinks_are_complete()
+        if callback:
+            callback._pass_on_gaps()
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"The result of `tap` has no {name!r}. {NEEDS_WITH}")

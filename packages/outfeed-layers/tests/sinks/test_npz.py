@@ -1,3 +1,4 @@
+import ast
 import contextlib
 import gc
 import json
@@ -88,7 +89,7 @@ def test_statistics_of_the_first_format_have_no_details_and_still_merge():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Files left open.
-def test_an_interrupt_at_any_line_stores_nothing_twice(tmp_path, request):
+def test_an_interrupt_at_any_line_stores_nothing_twice(tmp_path):
     def interrupted_at(line, folder):
         lines = iter(range(line))
 
@@ -110,9 +111,6 @@ def test_an_interrupt_at_any_line_stores_nothing_twice(tmp_path, request):
                 sys.settrace(before)
         return False
 
-    # Python 3.11 can fail if it finalises an interrupted archive while NumPy parses a header.
-    gc.disable()
-    request.addfinalizer(gc.enable)
     line = 0
     while interrupted_at(line, folder := tmp_path / str(line)):
         assert [path.suffix for path in folder.iterdir()] == [".npz"]
@@ -227,3 +225,23 @@ def test_what_is_not_a_recording_is_named(tmp_path):
     np.savez(path, outfeed_index=np.array([{}]))
     with pytest.raises(OutfeedError, match="allow_pickle=False"):
         list(read_npz(path))
+
+
+def test_a_garbage_collection_that_parses_python_does_not_break_the_reader(tmp_path):
+    with NpzSink(tmp_path) as sink:
+        sink.write(Record({"loss": np.ones((2, 3))}, step=0, phase="train"))
+    parsed = []
+
+    def parse_once(phase, info):
+        if not parsed and sys._getframe(1).f_code is ast.parse.__code__:
+            parsed.append(ast.parse("1"))
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(parse_once)
+    gc.set_threshold(5)
+    try:
+        (record,) = read_npz(tmp_path)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(parse_once)
+    assert record["loss"].tolist() == [[1, 1, 1]] * 2

@@ -155,7 +155,7 @@ def test_a_function_that_was_compiled_ahead_of_time_is_refused_if_it_runs_the_mo
 
 
 @compiling_backends
-def test_later_taps_do_not_trace_an_unrelated_function_again():
+def test_a_tap_does_not_run_the_python_of_an_unrelated_function_again():
     model, traces = classifier(), []
     double = JIT(lambda x: traces.append(1) or 2 * x)
     double(X)
@@ -165,7 +165,7 @@ def test_later_taps_do_not_trace_an_unrelated_function_again():
             probe(model, double(X))
         close(queue.dequeue()["hidden"][0], forward(WEIGHTS, 2 * X)["hidden"])
     double(X)
-    assert len(traces) == 2
+    assert len(traces) == 1
 
 
 @pytest.mark.parametrize("jit", [None, JIT] if JIT else [None])
@@ -253,18 +253,147 @@ def test_a_model_that_torch_compiled_before_the_tap_is_recorded():
 
 @one_backend
 @pytest.mark.parametrize("when", ["between the runs", "at the end"])
-def test_a_callback_with_sinks_raises_for_what_they_lack(when, tmp_path):
+def test_a_gap_stops_no_run_and_the_reader_of_the_shards_is_refused(when, tmp_path):
     model = classifier()
     ones = [ops.ones(weight.shape) for weight in model.trainable_weights]
-
-    def train():
-        with tap(model, weights=True) as queue:
-            callback = OutfeedCallback(queue, sinks=NpzSink(tmp_path), verbose=False)
+    with pytest.warns(OutfeedWarning), tap(model, weights=True) as queue:  # noqa: PT031
+        callback = OutfeedCallback(queue, sinks=NpzSink(tmp_path), verbose=False)
+        fit(model, callbacks=[callback])
+        model.optimizer.apply(ones)
+        if when == "between the runs":
             fit(model, callbacks=[callback])
-            model.optimizer.apply(ones)
-            if when == "between the runs":
-                fit(model, callbacks=[callback])
+    for path in (tmp_path, tmp_path / "shard-000000.npz"):
+        with pytest.raises(OutfeedError, match=r"incomplete.*An optimizer updated.*allow_gaps"):
+            read_npz(path)
+    steps = [record.step for record in read_npz(tmp_path, allow_gaps=True)]
+    assert steps == list(range(3 if when == "at the end" else 6))
 
-    with pytest.warns(OutfeedWarning), pytest.raises(OutfeedError, match="lack some records"):
-        train()
-    assert [record.step for record in read_npz(tmp_path)] == [0, 1, 2]
+
+@compiling_backends
+@pytest.mark.parametrize("phases", [None, "train", ("train", "call")], ids=str)
+def test_a_compiled_sampler_in_a_callback_is_refused_only_if_calls_were_asked_for(phases):
+    model = classifier()
+    sample = JIT(
+        lambda x: model.stateless_call(WEIGHTS, [], x)[0] if BACKEND == "jax" else model(x)
+    )
+    sample(X)
+    callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: sample(X))
+    warns = contextlib.nullcontext() if phases == "train" else pytest.warns(OutfeedWarning)
+    with warns, tap(model, gradients=True, phases=phases) as queue:
+        fit(model, callbacks=[callback])
+    if phases is None:
+        assert "A callback ran the model" in queue.left_out[0]
+    elif "call" in phases:
+        with pytest.raises(OutfeedError, match="incomplete"):
+            queue.dequeue()
+    all_close(queue.dequeue()["hidden_grad"], [step["hidden_grad"] for step in replay()[0]])
+
+
+@pytest.mark.quick
+@compiling_backends
+@pytest.mark.parametrize("later", [{"factor": 3.0}, {}], ids=["changed", "gone"])
+def test_a_function_computes_what_it_was_traced_with(later):
+    model, twin, settings = classifier(), classifier(), {"factor": 2.0}
+    teach = inference(twin)
+    before, inside = (JIT(lambda x: settings["factor"] * teach(x)) for _ in range(2))
+    before(X)
+    with tap(model, phases="train"):
+        inside(X)
+        settings = later
+        outputs = [before(X), inside(X)]
+    for each in [*outputs, before(X), inside(X)]:
+        close(each, 2 * forward(WEIGHTS, X)["classes"])
+
+
+@compiling_backends
+def test_a_function_that_runs_the_model_and_cannot_be_traced_again_is_refused():
+    model = classifier()
+    once = [inference(model)]
+    predict = JIT(lambda x: once[0](x))
+    predict(X)
+    once.clear()
+    with refused(tap(model), "ahead of time"):
+        model(X)
+        close(predict(X), forward(WEIGHTS, X)["classes"])
+
+
+@pytest.mark.quick
+@pytest.mark.backends("jax")
+def test_a_function_is_not_compiled_again_from_a_constant_that_is_gone():
+    constant = ops.ones(7)
+    double = JIT(lambda x: 2 * x * constant)
+    double(1.0)
+    constant.delete()
+    with tap(classifier()):
+        close(double(1.0), np.full(7, 2))
+
+
+@pytest.mark.backends("jax")
+def test_a_single_layer_in_a_function_that_was_traced_earlier_is_refused():
+    model = classifier()
+    hidden = JIT(lambda x: model.get_layer("hidden").stateless_call(WEIGHTS[:2], [], x)[0])
+    hidden(X)
+    with refused(tap(model)):
+        model(X)
+        hidden(X)
+
+
+@pytest.mark.quick
+@pytest.mark.backends("jax")
+@pytest.mark.parametrize("outer", [undecorated, JIT], ids=["eager", "jit"])
+def test_a_function_that_is_first_called_and_then_differentiated_is_refused(outer):
+    model = classifier()
+    seen, _ = trainer(model, recorded(model, jit=JIT))
+    loss = JIT(lambda weights: model.stateless_call(weights, [], X)[0][0, 0])
+    with refused(tap(model, phases="train"), "was trained") as queue:
+        seen(*BATCH)
+        loss(WEIGHTS)
+        assert not queue.left_out
+        outer(FRAMEWORK.grad(loss))(WEIGHTS)
+
+
+@pytest.mark.quick
+@pytest.mark.backends("tensorflow")
+def test_a_pipeline_that_was_built_earlier_is_refused_if_it_runs_the_model():
+    def pipeline(model):
+        data = FRAMEWORK.data.Dataset.from_tensors(X)
+        return data.map(lambda x: (x, ops.argmax(model(x), 1))).repeat(2).prefetch(1)
+
+    model = classifier()
+    own, twins = pipeline(model), pipeline(classifier())
+    begun = iter(own)
+    with tap(model) as queue:
+        model.evaluate(twins, verbose=0)
+    assert len(list(queue)) == 2
+    with tap(model, phases="evaluate") as queue:
+        model.evaluate(own, verbose=0)
+    assert len(list(queue)) == 2
+    with refused(tap(model), "tf.data"):
+        model.evaluate(own, verbose=0)
+    with refused(tap(model), "tf.data"):
+        model(X)
+        next(begun)
+
+
+@pytest.mark.quick
+@pytest.mark.backends("torch")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.torch.jit.trace")
+@pytest.mark.parametrize("kind", ["module", "function", "export"])
+def test_a_graph_that_holds_the_weights_of_the_model_is_refused(kind):
+    def graph_of(model):
+        if kind == "export":
+            return FRAMEWORK.export.export(model, (x,), strict=False).module()
+        if kind == "module":
+            return FRAMEWORK.jit.trace(model, x)
+        model.trainable = False
+        return FRAMEWORK.jit.trace(lambda x: model(x), x)
+
+    model, x = classifier(), ops.array(X)
+    own, twins = graph_of(model), graph_of(classifier())
+    with tap(model) as queue:
+        model(X)
+        twins(x)
+    assert len(list(queue)) == 1
+    with refused(tap(model), "TorchScript"):
+        model(X)
+        close(own(x).detach(), forward(WEIGHTS, X)["classes"])

@@ -30,7 +30,6 @@ class NewRecorder(Protocol):
 
 
 Report = Callable[[Any, Hashable], None]  # Takes a gradient, and the backward pass that it is from.
-Precompiled = Callable[[Any], None]  # Takes a function that was compiled ahead of time.
 RecordingFunction = Callable[..., tuple[Any, list[StepOutputs]]]
 Build = Callable[[NewRecorder], RecordingFunction]
 
@@ -61,6 +60,15 @@ class TraceKey:
     """Stands for the traces that were made while it was in force."""
 
     witnesses: set[object] = field(default_factory=set)  # The taps that saw a layer called in one.
+
+
+@dataclass(frozen=True, eq=False)
+class Lookout:
+    """How an open tap learns of the compiled code that runs outside its steps."""
+
+    key: TraceKey
+    layers: Callable[[], list[Any]]  # The model, and then its layers at any depth.
+    report: Callable[[Any], None]  # Takes compiled code whose Python cannot be run again.
 
 
 class Tensors(Protocol):
@@ -125,17 +133,18 @@ class Tensors(Protocol):
     def retracing(self, keys: frozenset[TraceKey]) -> AbstractContextManager[None]:
         """A context in which a function that was traced earlier runs its Python again.
 
-        It holds in this thread. Traces that were made under the same `keys` may be reused, and with
-        no keys all traces are.
+        The program goes on with the earlier trace. The context holds in this thread. Traces that
+        were made under the same `keys` may be reused, and with no keys all traces are.
         """
 
-    def retracing_elsewhere(
-        self, key: TraceKey, on_precompiled: Precompiled
-    ) -> AbstractContextManager[None]:
-        """The same for all threads, outside `retracing`. It reports what cannot be traced again."""
+    def retracing_elsewhere(self, lookout: Lookout) -> AbstractContextManager[None]:
+        """The same for all threads, outside `retracing`, for functions that may run the layers."""
 
     def may_run(self, precompiled: Any, layers: list[Any]) -> bool:
-        """Whether a function that `retracing_elsewhere` has reported seems to run the layers."""
+        """Whether code that was reported to a `Lookout` seems to run the layers."""
+
+    def may_train(self, precompiled: Any) -> bool:
+        """Whether such code seems to have a backward pass that `reporting_gradients` misses."""
 
     def aside(self) -> AbstractContextManager[None]:
         """A context that leaves the backend's own random state as it was."""

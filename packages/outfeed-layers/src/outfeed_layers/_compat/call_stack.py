@@ -17,6 +17,7 @@ _EXPORTERS = (
     "torch.export",
     "torch.onnx",
 )
+_TORCH_COMPILERS = ("torch._dynamo.backends.cudagraphs", "torch._inductor")
 _STEPS: dict[str, Phase] = {
     "train_step": "train",
     "test_step": "evaluate",
@@ -32,6 +33,16 @@ def phase() -> Phase | None:
     """The phase of the Keras step that is running. AutoGraph gives its function a prefix."""
     names = (frame.f_code.co_name.removeprefix("tf__") for frame in _frames())
     return next((_STEPS[name] for name in names if name in _STEPS), None)
+
+
+def in_callback() -> bool:
+    """Whether a Keras callback has made this call itself, and not through `predict` or the like."""
+    modules = (_module(frame) for frame in _frames())
+    return "keras.src.callbacks.callback_list" in modules and phase() is None
+
+
+def in_torch_compile() -> bool:
+    return any(_module(frame).startswith(_TORCH_COMPILERS) for frame in _frames())
 
 
 def in_tensorflow_transform() -> bool:

@@ -1,8 +1,9 @@
-"""Private parts of TensorFlow's graphs: the functions that a graph calls."""
+"""Private parts of TensorFlow's graphs: the functions that a graph or a dataset calls."""
 
 import copy
 from typing import Any
 
+from tensorflow.python.data.ops import dataset_ops, iterator_ops
 from tensorflow.python.eager.polymorphic_function import (
     atomic_function,
     concrete_function,
@@ -11,6 +12,32 @@ from tensorflow.python.eager.polymorphic_function import (
 
 Function = polymorphic_function.Function  # The class of what `tf.function` returns.
 ConcreteFunction = concrete_function.ConcreteFunction
+# Classes, each with the name of one of its methods.
+BEGIN_ITERATING = dataset_ops.DatasetV2, "_apply_debug_options"  # Each new iterator calls it.
+NEXT_ELEMENT = iterator_ops.OwnedIterator, "_next_internal"
+
+
+def dataset_of(iterator: Any) -> Any:
+    """None for an iterator that was made from its handle."""
+    return getattr(iterator, "_dataset", None)
+
+
+def pipeline_functions(dataset: Any) -> list[Any]:
+    """The concrete functions of `map`, `filter` and the like, from the source to this dataset."""
+    stages = {id(dataset): dataset}
+    waiting = [dataset]
+    while waiting:
+        earlier = {id(each): each for each in waiting.pop()._inputs() if id(each) not in stages}
+        stages |= earlier
+        waiting += earlier.values()
+    return [each.function for stage in stages.values() for each in stage._functions()]
+
+
+def operation_names(concrete: Any) -> list[str]:
+    """With those in the functions that it calls."""
+    called = (each.cached_definition for each in functions_of(concrete.graph).values())
+    nodes = [*concrete.graph.get_operations(), *(node for each in called for node in each.node_def)]
+    return [node.name for node in nodes]
 
 
 def untraced_copy(function: Any) -> Any:

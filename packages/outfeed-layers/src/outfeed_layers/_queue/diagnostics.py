@@ -13,16 +13,27 @@ class Diagnostics:
         self.received = False
         self.missed: str | None = None  # Why a value offered since the last record was lost.
         self.gap: str | None = None  # Why records are missing. The next read raises this.
+        self.gaps: list[str] = []  # All such reasons so far, read or not.
+        self.left_out: tuple[str, ...] = ()  # Sentences on all that the records lack.
         self.missed_fit = False  # Whether `fit` has run a step that was not wrapped for it.
         self.saw_own_step = False  # Whether a training step other than Keras's own has run.
         self.offered: dict[str, None] = {}  # The names that were compared with the filters.
         self.warnings: list[str] = []
         self._aloud = aloud
 
-    def note_gap(self, reason: str) -> None:
+    def note_gap(self, reason: str, *, warn: bool = True) -> None:
         """Warn now, so that training goes on, and have the next read of the queue raise."""
         self.gap = reason
-        self.warn_once(reason)
+        if reason not in self.gaps:
+            self.gaps.append(reason)
+        self.leave_out(reason, warn=warn)
+
+    def leave_out(self, message: str, *, warn: bool = True) -> None:
+        """Name something that is not recorded, in each record and summary from now on."""
+        if message not in self.left_out:
+            self.left_out += (message,)
+        if warn:
+            self.warn_once(message)
 
     def take_gap(self) -> str | None:
         """The reason why records are missing, for the one read that raises it."""

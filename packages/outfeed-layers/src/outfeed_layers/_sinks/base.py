@@ -22,6 +22,9 @@ class Sink(abc.ABC):
     def write(self, record: Record) -> None:
         """Take one record."""
 
+    def note_gap(self, reason: str) -> None:  # noqa: B027
+        """Store, for whoever reads the records, that some are missing. It may follow `close`."""
+
     def flush(self) -> None:  # noqa: B027
         """Store what is buffered."""
 

@@ -12,6 +12,7 @@ from outfeed_layers._sinks.base import Sink, make_writable_folder
 from outfeed_layers._sinks.shard import read_shard, stored_bytes, write_shard
 
 _SHARD_NAME = re.compile(r"shard-(\d+)\.npz", re.IGNORECASE)
+_GAPS = "outfeed-gaps.txt"
 
 
 class NpzSink(Sink):
@@ -50,6 +51,11 @@ class NpzSink(Sink):
         self._nbytes += stored_bytes(record)
         if self._nbytes >= self._shard_bytes:
             self.flush()
+
+    def note_gap(self, reason: str) -> None:
+        """Add the reason to a file beside the shards, so that `read_npz` refuses them."""
+        with (self._directory / _GAPS).open("a", encoding="utf-8") as file:
+            file.write(f"{reason}\n")
 
     def flush(self) -> None:
         """Write the records that have gathered as one shard.
@@ -90,7 +96,7 @@ class NpzSink(Sink):
             raise
 
 
-def read_npz(path: str | os.PathLike[str]) -> Iterator[Record]:
+def read_npz(path: str | os.PathLike[str], *, allow_gaps: bool = False) -> Iterator[Record]:
     """Read what an `NpzSink` wrote. Only one record's arrays are in memory at a time.
 
     `path` is the sink's folder, or one shard. The records come in the order they were written.
@@ -98,10 +104,17 @@ def read_npz(path: str | os.PathLike[str]) -> Iterator[Record]:
     Raises:
         FileNotFoundError: If there is nothing at `path`.
         OutfeedError: If the folder holds no shards, or a shard is damaged or in a later format.
+            Without `allow_gaps`, also if some steps of the run went unrecorded.
     """
     source = Path(path).expanduser()
     if not source.exists():
         raise FileNotFoundError(f"There is no folder or shard at {source}.")
+    gaps = (source if source.is_dir() else source.parent) / _GAPS
+    if gaps.exists() and not allow_gaps:
+        raise OutfeedError(
+            f"The records in {gaps.parent} are incomplete. {gaps.read_text('utf-8').strip()} To "
+            "get those that are there, pass `allow_gaps=True`."
+        )
     shards = _shards(source) if source.is_dir() else [(0, source)]
     if not shards:
         raise OutfeedError(

@@ -41,7 +41,8 @@ def stored_bytes(record: Record) -> int:
             return 8 * (len(value.histogram) + len(value.unit_nonzeros))
         return getattr(value, "nbytes", 0)
 
-    return sum(held(value) + _BYTES_PER_VALUE for value in record.values())
+    notes = sum(map(len, record.left_out))
+    return notes + sum(held(value) + _BYTES_PER_VALUE for value in record.values())
 
 
 def write_shard(path: Path, records: list[Record]) -> None:
@@ -54,6 +55,7 @@ def write_shard(path: Path, records: list[Record]) -> None:
                 "phase": record.phase,
                 "epoch": None if record.epoch is None else int(record.epoch),
                 "loss_scale": record.loss_scale,
+                **({"left_out": record.left_out} if record.left_out else {}),
                 "values": [
                     {"name": name, "gradient": name in record.gradients, **_encode(value, arrays)}
                     for name, value in record.items()
@@ -91,8 +93,14 @@ def read_shard(path: Path) -> Iterator[Record]:
 
 def _read_array(archive: ZipFile, member: str) -> NDArray[Any]:
     """Read the whole member, so that its checksum is verified. `numpy.load` may stop short."""
-    checked = io.BytesIO(archive.read(f"{member}.npy"))
-    array: NDArray[Any] = np.lib.format.read_array(checked, allow_pickle=False)
+    checked = archive.read(f"{member}.npy")
+    array: NDArray[Any]
+    try:
+        array = np.lib.format.read_array(io.BytesIO(checked), allow_pickle=False)
+    except SystemError:
+        # NumPy parses the header with `ast`. Python 3.11 fails in that if a garbage collection
+        # lets other code parse meanwhile (CPython's gh-106905). That collection is now over.
+        array = np.lib.format.read_array(io.BytesIO(checked), allow_pickle=False)
     array.flags.writeable = False
     return array
 
@@ -114,6 +122,7 @@ def _records(archive: ZipFile, path: Path) -> Iterator[Record]:
             epoch=entry.get("epoch"),
             gradients=[value["name"] for value in entry["values"] if value["gradient"]],
             loss_scale=entry["loss_scale"],
+            left_out=entry.get("left_out", ()),
         )
 
 

@@ -75,7 +75,7 @@ def print_beside_progress_bar(params: Mapping[str, Any] | None, text: str) -> No
 
 
 def to_frame(
-    keys: Sequence[str], rows: Iterable[tuple[Sequence[Any], Statistics]]
+    keys: Sequence[str], rows: Iterable[tuple[Sequence[Any], Statistics]], left_out: Sequence[str]
 ) -> "pandas.DataFrame":
     """Import pandas before reading `rows`, because reading them may empty a queue."""
     try:
@@ -86,16 +86,18 @@ def to_frame(
         ) from error
     columns = ("size", *COLUMNS)
     cells = [(*key, *(getattr(summary, column) for column in columns)) for key, summary in rows]
-    return pandas.DataFrame(cells, columns=[*keys, *columns]).astype({"epoch": "Int64"})
+    frame = pandas.DataFrame(cells, columns=[*keys, *columns]).astype({"epoch": "Int64"})
+    frame.attrs["left_out"] = list(left_out)
+    return frame
 
 
-def records_to_frame(records: Iterable[Record]) -> "pandas.DataFrame":
+def records_to_frame(records: Iterable[Record], left_out: Sequence[str]) -> "pandas.DataFrame":
     rows = (
         ((record.phase, record.epoch, record.step, name), Statistics.of(value))
         for record in records
         for name, value in record.items()
     )
-    return to_frame(("phase", "epoch", "step", "name"), rows)
+    return to_frame(("phase", "epoch", "step", "name"), rows, left_out)
 
 
 def _row(name: str, summary: Statistics) -> list[str]:

@@ -1,6 +1,7 @@
 """Records as TensorBoard scalars and histograms."""
 
 import os
+import textwrap
 import time
 from typing import Any
 
@@ -19,7 +20,8 @@ class TensorBoardSink(Sink):
     """Writes each value's statistics as scalars `<name>/mean` and so on, and its histogram.
 
     Each phase is a run of its own under `log_dir`. With `statistics=True`, a histogram is that of
-    the `Statistics`, which is estimated from a sample.
+    the `Statistics`, which is estimated from a sample. What could not be recorded is named in the
+    Text tab, under `left_out`.
 
     Args:
         log_dir: The folder to pass to `tensorboard --logdir`.
@@ -42,9 +44,11 @@ class TensorBoardSink(Sink):
         self._log_dir = os.path.expanduser(log_dir)  # noqa: PTH111 (Path would mangle "gs://")
         self._bins = check_positive("bins", bins)
         self._writers: dict[Phase, Any] = {}
+        self._named: dict[str, None] = {}  # What has been named as left out.
 
     def write(self, record: Record) -> None:
         """Write one record as one event."""
+        self._name(record.left_out)
         event = self._new_event(wall_time=time.time(), step=record.step)
         for name, value in record.items():
             summary = Statistics.of(value)
@@ -57,6 +61,10 @@ class TensorBoardSink(Sink):
             self._writers[record.phase] = self._new_writer(f"{self._log_dir}/{record.phase}")
         self._writers[record.phase].add_event(event)
 
+    def note_gap(self, reason: str) -> None:
+        """Write the reason as text."""
+        self._name((reason,))
+
     def flush(self) -> None:
         """Wait until the events are on disk."""
         for writer in self._writers.values():
@@ -66,6 +74,20 @@ class TensorBoardSink(Sink):
         """Close the event files. A later `write` opens new ones."""
         while self._writers:
             self._writers.popitem()[1].close()
+
+    def _name(self, left_out: tuple[str, ...]) -> None:
+        if all(each in self._named for each in left_out):
+            return
+        self._named |= dict.fromkeys(left_out)
+        event = self._new_event(wall_time=time.time(), step=len(self._named))
+        text = event.summary.value.add(tag="left_out")
+        text.metadata.plugin_data.plugin_name = "text"
+        text.tensor.dtype = "DT_STRING"
+        # The tab reads Markdown, in which indented lines stay as they are.
+        text.tensor.string_val.append(textwrap.indent("\n".join(self._named), " " * 4).encode())
+        writer = self._new_writer(f"{self._log_dir}/left_out")
+        writer.add_event(event)
+        writer.close()
 
     def _fill(self, histogram: Any, value: Any, summary: Statistics) -> None:
         count = summary.size - summary.nans - summary.infs

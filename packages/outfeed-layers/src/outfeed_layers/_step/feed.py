@@ -10,7 +10,7 @@ from outfeed_layers._backends.interface import NESTED
 from outfeed_layers._compat import call_stack, keras_layers
 from outfeed_layers._errors import OutfeedError, Unrecordable
 from outfeed_layers._queue.state import QueueState
-from outfeed_layers._record import Record
+from outfeed_layers._record import PHASES, Record
 from outfeed_layers._statistics import Statistics
 from outfeed_layers._step.names import named_leaves, unused
 from outfeed_layers._step.pending import HostRecord, Kind, read_only
@@ -22,6 +22,10 @@ _UNWRAPPED = (
     "another queue add `OutfeedCallback(queue)` to their callbacks. For a `tf.function` or "
     "`jax.jit` of your own, write `@recorded(model, jit=tf.function)` or "
     "`@recorded(model, jit=jax.jit)` in its place."
+)
+_IN_CALLBACK = (
+    "A callback ran the model in a compiled function. That is no step of the run, and has no "
+    "record. To get one, give the function `@recorded(model, jit=..., phase='call')`."
 )
 
 
@@ -96,13 +100,23 @@ def reaches_host(queue: QueueState) -> bool:
         return False
     phases = queue.options.phases
     is_traced = tensors.tracing()
-    is_lost = is_traced if "call" in phases else call_stack.phase() in phases
-    if is_traced:
-        queue.diagnostics.missed = _UNWRAPPED
-        queue.diagnostics.warn_once(_UNWRAPPED)
-    if is_lost:
+    if "call" not in phases and call_stack.phase() in phases:
         queue.diagnostics.note_gap(_UNWRAPPED)
+    elif is_traced and "call" in phases:
+        note_compiled_call(queue, _UNWRAPPED)
+    elif is_traced and not (queue.observer and "train" in phases):  # Nothing tells if it trains.
+        queue.diagnostics.warn_once(_UNWRAPPED)
+    if is_traced and not call_stack.in_callback():
+        queue.diagnostics.missed = _UNWRAPPED
     return not is_traced
+
+
+def note_compiled_call(queue: QueueState, reason: str) -> None:
+    """A callback's samples leave the run's records whole, unless calls were asked for by name."""
+    if queue.options.phases == PHASES and call_stack.in_callback():
+        queue.diagnostics.leave_out(_IN_CALLBACK)
+    else:
+        queue.diagnostics.note_gap(reason)
 
 
 def _is_build_pass() -> bool:

@@ -65,8 +65,8 @@ class Observer(StepObserver):
         """
         raise OutfeedError(error) from None
 
-    def leave_out(self, what: str) -> None:
-        self.queue.diagnostics.warn_once(f"{self.caller} leaves out {what}")
+    def leave_out(self, what: str, *, warn: bool = True) -> None:
+        self.queue.diagnostics.leave_out(f"{self.caller} leaves out {what}", warn=warn)
 
     def hook(self) -> None:
         if self._model.built and not self._complete:
@@ -216,7 +216,7 @@ class Observer(StepObserver):
             and recorder.phase == "train"
             and not (recorder.batch or recorder.holds(self.queue, "y"))
         ):
-            self.queue.diagnostics.warn_once(
+            self.queue.diagnostics.leave_out(
                 "`tap` does not know the labels of a step of your own, so it records no 'y'. Call "
                 "`queue.enqueue({'y': y})` in the step."
             )
@@ -249,7 +249,7 @@ class Observer(StepObserver):
         if not queue.diagnostics.received:
             return
         if (wanted.gradients or wanted.weights) and not queue.schedule.steps("train"):
-            queue.diagnostics.warn_once(
+            queue.diagnostics.leave_out(
                 f"{self.caller} recorded no gradients, because no training step ran. They come "
                 "from `fit`, `train_on_batch` and a step of your own under `@recorded(model)`. For "
                 "one look without training, use `probe`."
@@ -259,11 +259,11 @@ class Observer(StepObserver):
                 f"{self.caller} recorded no weights, because no Keras optimizer was given a weight "
                 "of the tapped layers."
             )
-            queue.diagnostics.warn_once(message)
+            queue.diagnostics.leave_out(message)
             if any(named.layer.trainable_weights for named in self.layers.values()):
-                queue.diagnostics.gap = message
+                queue.diagnostics.note_gap(message)
         if idle_filter := self.idle_filter("model"):
-            queue.diagnostics.gap = idle_filter
+            queue.diagnostics.note_gap(idle_filter, warn=False)
         idle = [
             named.key
             for named in self.layers.values()
@@ -272,7 +272,7 @@ class Observer(StepObserver):
             and not any(id(inner) in self._ran for inner in keras_layers.all_layers(named.layer))
         ]
         if idle and self._filters is None:
-            queue.diagnostics.warn_once(
+            queue.diagnostics.leave_out(
                 f"{self.caller} recorded nothing of {listing(idle)}, which no recorded step called."
             )
 
@@ -364,7 +364,8 @@ class Observer(StepObserver):
         That is an error, unless the loop has a record of its own.
         """
         is_recorded = self._filters is None or id(loop) in self.layers
-        if is_recorded:
+        has_other_outputs = not all(self._is_recorded_with(loop, named) for named in inside)
+        if is_recorded and has_other_outputs:
             inside = [named for named in inside if not self._is_recorded_with(loop, named)]
         if not inside:
             return
@@ -374,7 +375,9 @@ class Observer(StepObserver):
         )
         remedy = f"Add {loop.name!r} to `filters` to record its output, or narrow the filter."
         if is_recorded:
-            self.leave_out(f"{what} It records the output of {loop.name!r}.")
+            self.leave_out(
+                f"{what} It records the output of {loop.name!r}.", warn=has_other_outputs
+            )
         elif is_shared:
             self.refuse(f"{self.caller} cannot record {what} {remedy}", what)
         else:

@@ -138,6 +138,7 @@ class PendingRecord:
             epoch=self.epoch,
             gradients=[name for name, kind in kinds if kind.is_gradient and name in values],
             loss_scale=None if scale is None else float(scale),
+            left_out=layout.queue.diagnostics.left_out,
         )
         record._data = data
         return record

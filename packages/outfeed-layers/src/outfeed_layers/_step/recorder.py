@@ -323,7 +323,7 @@ class Recorder:
                 zeros = tensors.zeros_like(probe.value)
                 self._add_gradient(queue, probe.name, zeros)
         else:
-            queue.diagnostics.warn_once(
+            queue.diagnostics.leave_out(
                 f"`tap` has no gradient for {listing(probe.name for probe in unreached)}, because "
                 "no backward pass of the step computed one. The loss does not depend on these "
                 "values, or the step asks only for the gradients of weights that come after them."

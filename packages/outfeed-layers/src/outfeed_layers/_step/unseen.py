@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from outfeed_layers._backends import tensors
-from outfeed_layers._backends.interface import TraceKey
+from outfeed_layers._backends.interface import Lookout, TraceKey
 from outfeed_layers._compat import call_stack, keras_layers
 from outfeed_layers._queue.state import QueueState
-from outfeed_layers._step import optimizers, trace_keys
+from outfeed_layers._step import feed, optimizers, trace_keys
 from outfeed_layers._step.recorder import Wanted, current_recorder
 
 _TRAINED = (
@@ -23,9 +24,10 @@ _UPDATED = (
     "that. Call the optimizer inside a function with `@recorded(model)`."
 )
 _PRECOMPILED = (
-    "A function that was compiled ahead of time runs the model, and values cannot leave it. In "
-    "place of `.lower().compile()` or `get_concrete_function()`, call a function with "
-    "`@recorded(model, jit=...)`."
+    "Code that was compiled ahead of time seems to run the model, and values cannot leave it. That "
+    "is a result of `.lower().compile()` or `get_concrete_function()`, a `tf.data` pipeline, "
+    "TorchScript, an exported program or any CUDA graph. Call the model itself in a function with "
+    "`@recorded(model)`, or leave 'call' out of `phases` if that code does not train."
 )
 
 
@@ -37,7 +39,8 @@ class Unseen:
         self._queue = queue
         self._wanted = wanted
         self._steps_running = 0  # PyTorch's backward pass may be on another thread than its step.
-        self._examined: dict[int, Any] = {}  # Functions that were compiled ahead of time, by id.
+        # By code that was compiled ahead of time, whether it runs the model and trains it.
+        self._examined: WeakKeyDictionary[Any, tuple[bool, bool]] = WeakKeyDictionary()
         self._weights: list[Any] | None = None  # None unless training is being watched.
         self._weight_hooks = ExitStack()
         self._had_backward_pass = False
@@ -50,7 +53,8 @@ class Unseen:
         with ExitStack() as stack:
             if "train" in phases or "call" in phases:
                 stack.enter_context(trace_keys.outside_the_steps(self._queue, key))
-                stack.enter_context(tensors.retracing_elsewhere(key, self._note_precompiled))
+                lookout = Lookout(key, self._layers, self._note_precompiled)
+                stack.enter_context(tensors.retracing_elsewhere(lookout))
             if "train" in phases:
                 stack.enter_context(self._weight_hooks)
                 self._weights = []
@@ -97,7 +101,7 @@ class Unseen:
         self._had_backward_pass = True
         if tensors.tracing():  # No Python tells when the trace runs, so do not wait for that.
             self._was_trained = True
-            if "call" not in self._queue.options.phases:
+            if "call" not in self._queue.options.phases or call_stack.in_callback():
                 self._queue.diagnostics.note_gap(_TRAINED)
         elif not self._norms:
             self._norms = [(weight, _norm_of(weight)) for weight in self._weights or ()]
@@ -127,13 +131,22 @@ class Unseen:
         if any(id(variable) in self._queue.observer.weight_names for variable in variables):
             self._queue.diagnostics.note_gap(_UPDATED)
 
-    def _note_precompiled(self, function: Any) -> None:
-        is_the_step = self._steps_running and current_recorder() is None
-        if is_the_step or id(function) in self._examined or call_stack.exporting():
+    def _layers(self) -> list[Any]:
+        return keras_layers.all_layers(self._model)
+
+    def _note_precompiled(self, code: Any) -> None:
+        if self._steps_running and current_recorder() is None:  # The step itself.
             return
-        self._examined[id(function)] = function
-        if tensors.may_run(function, keras_layers.all_layers(self._model)):
+        if code not in self._examined:
+            runs = tensors.may_run(code, self._layers())
+            self._examined[code] = runs, runs and tensors.may_train(code)
+        runs, trains = self._examined[code]
+        if not runs or call_stack.exporting():
+            return
+        if trains or current_recorder() is not None:
             self._queue.diagnostics.note_gap(_PRECOMPILED)
+        elif "call" in self._queue.options.phases:
+            feed.note_compiled_call(self._queue, _PRECOMPILED)
 
 
 def _norm_of(weight: Any) -> float:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from outfeed_layers._backends.interface import NESTED, Guard, P, R, Report, wrong_type
 from outfeed_layers._backends.jax.retracing import may_run as may_run
+from outfeed_layers._backends.jax.retracing import may_train as may_train
 from outfeed_layers._backends.jax.retracing import retracing as retracing
 from outfeed_layers._backends.jax.retracing import retracing_elsewhere as retracing_elsewhere
 from outfeed_layers._backends.jax.summary import summarise as summarise

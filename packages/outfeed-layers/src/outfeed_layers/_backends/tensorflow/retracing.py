@@ -4,6 +4,7 @@ A copy of the function is traced and thrown away, so the program computes what i
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -13,14 +14,16 @@ from weakref import WeakKeyDictionary
 import keras
 import tensorflow as tf
 
-from outfeed_layers._backends.interface import Precompiled, TraceKey
+from outfeed_layers._backends.interface import Lookout, TraceKey
 from outfeed_layers._compat import tensorflow_functions
 from outfeed_layers._compat.overrides import ClassPatch, listening
+from outfeed_layers._errors import OutfeedError, OutfeedWarning
 
 _KEYS: ContextVar[frozenset[TraceKey] | None] = ContextVar("outfeed_trace_keys", default=None)
-_open: list[tuple[TraceKey, Precompiled]] = []  # Their keys hold wherever `_KEYS` is None.
+_open: list[Lookout] = []  # Their keys hold wherever `_KEYS` is None.
 # By function, the keys under which it has been traced, each with the options of the call.
 _traced: WeakKeyDictionary[Any, WeakKeyDictionary[TraceKey, set[Any]]] = WeakKeyDictionary()
+_pipelines: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # Each dataset's functions.
 
 
 @contextmanager
@@ -33,8 +36,8 @@ def retracing(keys: frozenset[TraceKey]) -> Iterator[None]:
         _KEYS.reset(token)
 
 
-def retracing_elsewhere(key: TraceKey, on_precompiled: Precompiled) -> AbstractContextManager[None]:
-    return listening((key, on_precompiled), _open, [_function_patch(), _concrete_function_patch()])
+def retracing_elsewhere(lookout: Lookout) -> AbstractContextManager[None]:
+    return listening(lookout, _open, [_function_patch(), *_precompiled_patches()])
 
 
 def may_run(precompiled: Any, layers: list[Any]) -> bool:
@@ -44,19 +47,47 @@ def may_run(precompiled: Any, layers: list[Any]) -> bool:
     return not set(map(id, variables + replicas)).isdisjoint(map(id, precompiled.variables))
 
 
+def may_train(precompiled: Any) -> bool:
+    """A tape and `tf.gradients` put this word into the names of their operations."""
+    return any("gradient" in name for name in tensorflow_functions.operation_names(precompiled))
+
+
+def _may_use(trace: Any, layers: list[Any]) -> bool:
+    """Keras puts a layer's name into the names of its operations, as in `net_1/dense_1/add`."""
+    names = "|".join(re.escape(layer.name) for layer in layers)
+    scopes = "\n/".join(["", *tensorflow_functions.operation_names(trace)])
+    return may_run(trace, layers) or bool(re.search(rf"/({names})(_\d+)*/", scopes))
+
+
 @functools.cache
 def _function_patch() -> ClassPatch:
     return ClassPatch(tensorflow_functions.Function, "__call__", _then_tracing_a_copy)
 
 
 @functools.cache
-def _concrete_function_patch() -> ClassPatch:
-    return ClassPatch(tensorflow_functions.ConcreteFunction, "__call__", _reported)
+def _precompiled_patches() -> list[ClassPatch]:
+    def in_iterator(iterator: Any) -> list[Any]:
+        return _functions_in(tensorflow_functions.dataset_of(iterator))
+
+    places: list[tuple[tuple[type, str], Callable[[Any], list[Any]]]] = [
+        ((tensorflow_functions.ConcreteFunction, "__call__"), lambda function: [function]),
+        (tensorflow_functions.BEGIN_ITERATING, _functions_in),
+        (tensorflow_functions.NEXT_ELEMENT, in_iterator),
+    ]
+    return [ClassPatch(*place, functools.partial(_reported, find)) for place, find in places]
+
+
+def _functions_in(dataset: Any) -> list[Any]:
+    if dataset is None:
+        return []
+    if dataset not in _pipelines:
+        _pipelines[dataset] = tensorflow_functions.pipeline_functions(dataset)
+    return _pipelines[dataset]
 
 
 def _then_tracing_a_copy(call: Callable[..., Any]) -> Callable[..., Any]:
     def traced_again(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        keys = frozenset(key for key, _ in _open) if (own := _KEYS.get()) is None else own
+        keys = frozenset(each.key for each in _open) if (own := _KEYS.get()) is None else own
         # A function from a SavedModel has a subclass, and no Python of its own.
         is_own = type(function) is tensorflow_functions.Function
         if not keys or not is_own or tf.config.functions_run_eagerly():
@@ -68,13 +99,27 @@ def _then_tracing_a_copy(call: Callable[..., Any]) -> Callable[..., Any]:
         traced = _traced.setdefault(function, WeakKeyDictionary())
         is_new = any(options not in traced.get(key, ()) for key in keys)
         if is_new and function.experimental_get_tracing_count() == traces:
-            tensorflow_functions.untraced_copy(function).get_concrete_function(*args, **kwargs)
+            _trace_a_copy(function, args, kwargs, keys)
         for key in keys:
             traced.setdefault(key, set()).add(options)
         return result
 
     plain: Callable[..., Any] = tf.autograph.experimental.do_not_convert(traced_again)
     return plain
+
+
+def _trace_a_copy(function: Any, args: Any, kwargs: Any, keys: frozenset[TraceKey]) -> None:
+    trace = function.get_concrete_function(*args, **kwargs)  # The one that has just run.
+    lookouts = list(_open)
+    is_in_step = bool(keys - {each.key for each in lookouts})
+    if is_in_step or any(_may_use(trace, each.layers()) for each in lookouts):
+        try:
+            tensorflow_functions.untraced_copy(function).get_concrete_function(*args, **kwargs)
+        except (OutfeedError, OutfeedWarning):
+            raise
+        except Exception:  # What its Python reads may be gone, and the program needs none of it.
+            for lookout in lookouts:
+                lookout.report(trace)
 
 
 def _options_of(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -88,11 +133,12 @@ def _options_of(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
     )
 
 
-def _reported(call: Callable[..., Any]) -> Callable[..., Any]:
-    def reported(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for _, report in list(_open):
-            report(function)
-        return call(function, *args, **kwargs)
+def _reported(find: Callable[[Any], list[Any]], call: Callable[..., Any]) -> Callable[..., Any]:
+    def reported(holder: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for function in find(holder):
+            for lookout in list(_open):
+                lookout.report(function)
+        return call(holder, *args, **kwargs)
 
     plain: Callable[..., Any] = tf.autograph.experimental.do_not_convert(reported)
     return plain

@@ -15,6 +15,7 @@ from outfeed_layers._backends.tensorflow.probe import backward_pass_patches as b
 from outfeed_layers._backends.tensorflow.probe import probe as probe
 from outfeed_layers._backends.tensorflow.probe import reporting_gradients as reporting_gradients
 from outfeed_layers._backends.tensorflow.retracing import may_run as may_run
+from outfeed_layers._backends.tensorflow.retracing import may_train as may_train
 from outfeed_layers._backends.tensorflow.retracing import retracing as retracing
 from outfeed_layers._backends.tensorflow.retracing import retracing_elsewhere as retracing_elsewhere
 from outfeed_layers._backends.tensorflow.seeds import reseeded as reseeded

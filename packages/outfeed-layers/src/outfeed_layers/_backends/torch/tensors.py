@@ -9,7 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from outfeed_layers._backends.interface import NESTED, P, Precompiled, R, TraceKey, wrong_type
+from outfeed_layers._backends.interface import NESTED, P, R, TraceKey, wrong_type
+from outfeed_layers._backends.torch.precompiled import may_run as may_run
+from outfeed_layers._backends.torch.precompiled import may_train as may_train
+from outfeed_layers._backends.torch.precompiled import retracing_elsewhere as retracing_elsewhere
 from outfeed_layers._backends.torch.probe import probe as probe
 from outfeed_layers._backends.torch.summary import summarise as summarise
 from outfeed_layers._compat import torch_autograd
@@ -110,14 +113,6 @@ def reseeded(scope: Any, trace: int) -> AbstractContextManager[None]:
 def retracing(keys: frozenset[TraceKey]) -> AbstractContextManager[None]:
     """A compiled function notices by itself that a layer has been hooked."""
     return nullcontext()
-
-
-def retracing_elsewhere(key: TraceKey, on_precompiled: Precompiled) -> AbstractContextManager[None]:
-    return nullcontext()
-
-
-def may_run(precompiled: Any, layers: list[Any]) -> bool:
-    return True
 
 
 def aside() -> AbstractContextManager[None]:
