@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from graph_logger import Graph, capture, compare, guard, log_graph, record
+from graph_logger import Graph, RecordingError, capture, compare, guard, log_graph, record
 
 pytestmark = [
     pytest.mark.gpu,
@@ -23,6 +24,41 @@ def test_capture_keeps_the_cuda_generator():
     before = torch.cuda.get_rng_state()
     capture(nn.Dropout(), x)
     assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_thread_that_draws_on_the_device_gets_no_number_twice(draws):
+    asked, answered, numbers = threading.Event(), threading.Event(), []
+
+    def prefetch():
+        answered.set()
+        asked.wait(60)
+        numbers.append(torch.rand(8, device="cuda"))
+        answered.set()
+
+    def ask(*_):
+        torch.manual_seed(9)
+        asked.set()
+        answered.wait(60)
+
+    # Attention and an LSTM count as random ops even without dropout.
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8, 0.5 * draws), nn.LSTM(8, 8)).cuda()
+    model.register_forward_pre_hook(ask)
+    x = torch.ones(4, 2, 8, device="cuda")
+    torch.manual_seed(0)
+    thread = threading.Thread(target=prefetch, daemon=True)
+    thread.start()
+    answered.wait(60)
+    answered.clear()
+    if draws:
+        with pytest.raises(RecordingError, match="draws random numbers on an accelerator"):
+            capture(model, x)
+    else:
+        assert capture(model, x).flops > 0
+    thread.join()
+    numbers.append(torch.rand(8, device="cuda"))
+    torch.manual_seed(0)
+    torch.testing.assert_close(numbers, [torch.rand(8, device="cuda") for _ in range(2)])
 
 
 def test_a_measured_step_equals_a_plain_one():

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from graph_logger import RecordingError, capture, compare, guard, log_graph
 from graph_logger.recorder.generators import generators_kept
-from graph_logger.recorder.side_effects import IS_REPLAYING
+from graph_logger.recorder.side_effects import IS_REPLAYING, Unrepeatable
 from graph_logger.trackers import folder
 
 pytestmark = pytest.mark.quick
@@ -164,6 +164,13 @@ def test_the_copies_give_the_numbers_of_the_real_generators_and_leave_those_alon
     draws.append(draw())
     seed()
     assert draws == [draw(), draw()]
+
+
+def test_a_draw_on_an_accelerator_is_refused_before_it_happens():
+    with prefetcher(), generators_kept():
+        assert torch.rand(1, device="meta").is_meta
+        with pytest.raises(Unrepeatable, match="on an accelerator"):
+            torch.rand(1, device="xla")
 
 
 def test_the_functions_are_the_real_ones_afterwards():

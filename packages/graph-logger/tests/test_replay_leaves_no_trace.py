@@ -702,6 +702,32 @@ def test_an_image_is_edited_once_and_stays_readable(limit, monkeypatch):
     assert "state cannot be saved" in failure_of(lambda: pen.point((1, 1), 9))
 
 
+@pytest.mark.parametrize("kind", ["pen", "pixels", "hash", "counter", "generator"])
+def test_capture_refuses_to_use_what_it_could_not_put_back(kind):
+    image = pytest.importorskip("PIL.Image", reason="Pillow is not installed").new("L", (1, 1))
+    held, use, is_unused = {
+        "pen": (
+            importlib.import_module("PIL.ImageDraw").Draw(image),
+            lambda pen: pen.point((0, 0), 9),
+            lambda _: image.getpixel((0, 0)) == 0,
+        ),
+        "pixels": (image.load(), lambda p: p.__setitem__((0, 0), 9), lambda p: p[0, 0] == 0),
+        "hash": (
+            hashlib.sha256(),
+            lambda running: running.update(b"a"),
+            lambda running: running.digest() == hashlib.sha256().digest(),
+        ),
+        "counter": (itertools.count(), next, lambda each: next(each) == 0),
+        "generator": ((n for n in range(9)), next, lambda each: next(each) == 0),
+    }[kind]
+    model = Lambda(lambda self, x, uses: (uses and use(self.held), x + 1)[1], held=held)
+    assert capture(model, torch.ones(1), False).warnings == ()
+    with pytest.raises(RecordingError, match="could not be undone"):
+        capture(model, torch.ones(1), True)
+    assert model.held is held
+    assert is_unused(held)
+
+
 def test_only_the_parts_of_a_data_module_that_the_step_uses_are_searched(monkeypatch):
     monkeypatch.setattr(objects, "_MAX_OBJECTS", 100_000)
 

@@ -98,12 +98,16 @@ model.inner = torch.nn.Linear(2, 2)
 with graph_logger.record(model) as recording:
     assert "torch._dynamo" not in sys.modules
     model(torch.ones(2)).sum().backward()
-print(model.inner.bias.grad.tolist(), recording.graph.findings)
+# Torch 2.6 gives the other branch's weight no gradient, where later versions give it zeros.
+expected = ["weight"] if model.weight.grad is None else []
+assert [finding.name for finding in recording.graph.findings] == expected
+print(model.inner.bias.grad.tolist(), [node.op for node in recording.graph.nodes])
 """
     result = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=False
     )
-    assert result.stdout == "[1.0, 1.0] ()\n", result.stderr
+    ops = ["input", "sum", "gt", "cond", "output", "sum", "output"]
+    assert result.stdout == f"[1.0, 1.0] {ops}\n", result.stderr
 
 
 @pytest.mark.quick

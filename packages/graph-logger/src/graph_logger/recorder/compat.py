@@ -99,6 +99,12 @@ def let_through_dispatch_modes(operator: Any) -> None:
         operator.py_impl(kind)(lambda _, *args, **kwargs: operator(*args, **kwargs))
 
 
+def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of an operator's call. A dispatch mode is not given those at their defaults."""
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
 def call_with_generator(
     mode: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], generator: Any
 ) -> Any:

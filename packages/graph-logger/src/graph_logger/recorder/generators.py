@@ -10,7 +10,11 @@ import torch
 from torch import Tensor
 
 from graph_logger.recorder import compat
-from graph_logger.recorder.private_generators import needs_private_generators, private_generators
+from graph_logger.recorder.private_generators import (
+    has_private_copy,
+    needs_private_generators,
+    private_generators,
+)
 
 
 class GeneratorStates(NamedTuple):
@@ -53,7 +57,10 @@ def generators_kept(start: GeneratorStates | None = None) -> Iterator[None]:
         if start is not None:
             start.set_on_host()
         for backend, index, state in (start or present).devices:
-            stack.enter_context(_device_lent(backend, index, state))
+            if not has_private_copy(
+                torch.default_generator
+            ):  # If so, the block may not draw there.
+                stack.enter_context(_device_lent(backend, index, state))
         yield
 
 

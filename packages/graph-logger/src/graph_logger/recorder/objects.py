@@ -4,11 +4,12 @@ import builtins
 import random
 import sys
 import threading
+import traceback
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from operator import is_
 from types import (
@@ -30,24 +31,30 @@ from torch.utils.data import Dataset
 
 from graph_logger.recorder.extensions import is_compiled_function, unknown_library
 from graph_logger.recorder.private_generators import has_private_copy
+from graph_logger.recorder.sharing import Reach, memory_of
 from graph_logger.recorder.side_effects import (
     ClosedStream,
     Unrepeatable,
     guarded_functions,
+    hides_state,
     runs_a_thread,
     why_irreversible,
 )
-from graph_logger.recorder.threads import ids_held_by_other_threads
+from graph_logger.recorder.threads import is_users, module_of
 from graph_logger.recorder.variables import (
+    SCALARS,
     Variable,
     belongs_to_run,
     callbacks_running_in,
     class_variables,
     closure_variables,
+    item_variable,
     named_globals,
+    own_attributes,
     slot_variables,
     slots_of,
 )
+from graph_logger.recorder.writes import EDITING_METHODS
 
 _MAX_OBJECTS = 5_000_000
 _MAX_COPIED_BYTES = 1 << 28
@@ -58,8 +65,8 @@ _SHARES_GENERATOR = (
     "would give that thread the same numbers twice"
 )
 
-_SCALARS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 _CONTAINERS = frozenset({dict, list, tuple, set})
+_NO_STREAMS = SCALARS | _CONTAINERS | {OrderedDict, Tensor, nn.Parameter}
 _BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
 _PLAIN_RECORDS = ("types", "collections", "argparse")
 _STATEFUL_CLASSES = (
@@ -83,13 +90,18 @@ _STEP_COUNTERS = {"Accelerator", "AcceleratedScheduler", "GradientState"}
 class SavedObjects:
     """The contents of objects at one moment, at any depth. The values of tensors are left out.
 
+    What another thread can reach is not saved, since putting it back would undo that thread's
+    writes. The pass must be stopped before it writes there, which `before_write` does.
+
     Args:
         for_replay: Also save the variables of the functions and classes that are found, and note
-            the values whose use cannot be taken back. Those are called streams here.
+            all values whose use cannot be taken back. Those are called streams here. Otherwise
+            only the objects that hide their state count as streams.
 
     Attributes:
         tensors: The tensors that were found. The caller takes them out and saves them.
         modules: The modules that were found, which the caller saves too.
+        reach: What other threads can reach.
         has_locked_arrays: Some arrays are read-only until `restore`.
     """
 
@@ -97,6 +109,8 @@ class SavedObjects:
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
         self.has_locked_arrays = False
+        self.reach = Reach()
+        self._left: set[object] = set()
         self._for_replay = for_replay
         self._seen: dict[int, object] = {id(each): each for each in (sys.modules, vars(builtins))}
         self._seen_globals: set[tuple[int, str]] = set()
@@ -116,7 +130,7 @@ class SavedObjects:
         pending = list(values)
         while pending:
             value = pending.pop()
-            if type(value) in _SCALARS or id(value) in self._seen:
+            if type(value) in SCALARS or id(value) in self._seen:
                 continue
             if len(self._seen) > _MAX_OBJECTS:
                 raise Unrepeatable(f"the pass can reach over {_MAX_OBJECTS:,} Python objects")
@@ -134,8 +148,7 @@ class SavedObjects:
         for table, name in chain(named_globals(frame), attributes):
             if (id(table), name) not in self._seen_globals:
                 self._seen_globals.add((id(table), name))
-                variable = Variable(table[name], partial(table.__setitem__, name))
-                self.save(self._save_variables([variable]))
+                self.save(self._save_variables([item_variable(table, name, table[name])]))
         if id(frame.f_code) not in self._seen_code:
             self.save(callbacks_running_in(frame))
         for data_set in self._data_sets.copy():
@@ -146,8 +159,28 @@ class SavedObjects:
     def save_table(self, table: dict[Any, Any]) -> None:
         """Save which keys a dict has and what they refer to, and nothing deeper."""
         saved = _entries(table)
-        self._undo.append(partial(_refill_dict, table, saved))
-        self._note_streams(saved.items(), partial(_built_in(table).__setitem__, table))
+        self._save_entries(table, saved)
+        self._note_streams(table, saved.items())
+
+    def before_write(self, owner: object, key: object = None) -> None:
+        """End the pass if it is about to change what was left to another thread."""
+        if memory_of(owner) in self._left and self.reach.has(owner, key):
+            is_named = isinstance(key, str) and self.reach.has_variables(owner)
+            what = f"`{key}`" if is_named else f"a {type(owner).__name__} object"
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            writer = next((e.f_code.co_name for e in frames if is_users(module_of(e))), "the pass")
+            raise Unrepeatable(f"{writer} changes {what}, which another thread uses too")
+
+    def is_left(self, owner: object, key: object = None) -> bool:
+        """Whether another thread can reach this place. The pass may then only read it."""
+        is_shared = self.reach.has(owner, key)
+        if is_shared:
+            self._left.add(memory_of(owner))
+        return is_shared
+
+    def _save_entries(self, table: dict[Any, Any], saved: dict[Any, Any]) -> None:
+        is_theirs = partial(self.reach.has, table) if self.is_left(table) else None
+        self._undo.append(partial(_refill_dict, table, saved, is_theirs))
 
     def note_compiled_functions(self, modules: Iterable[Any]) -> None:
         """Note the compiled functions in Python modules. A step may look one up by any means."""
@@ -157,7 +190,7 @@ class SavedObjects:
                 continue
             self._seen_modules.add(id(module))
             self._save_variables(
-                Variable(value, partial(table.__setitem__, name))
+                item_variable(table, name, value)
                 for name, value in table.copy().items()
                 if is_compiled_function(value) and unknown_library(value)
             )
@@ -165,8 +198,13 @@ class SavedObjects:
     def close_streams(self) -> None:
         """Put a stand-in in the place of each stream that was noted, until `restore`."""
         while self._streams:
-            stream, assign = self._streams.pop()
-            assign(self._guarded.get(id(stream)) or ClosedStream(stream))
+            stream = self._streams.pop()
+            self.swap(stream, self._guarded.get(id(stream.value)) or ClosedStream(stream.value))
+
+    def swap(self, variable: Variable, stand_in: Any) -> None:
+        """Put a stand-in in a variable until `restore`, even in one that another thread uses."""
+        self._undo.append(partial(_replace, variable, stand_in, variable.value))
+        _replace(variable, variable.value, stand_in)
 
     def around_restore(self, before: Callable[[], object], after: Callable[[], object]) -> None:
         """Call two functions around the restoring of all that has been saved so far."""
@@ -204,21 +242,26 @@ class SavedObjects:
             return [*dict.values(value), getattr(value, "__dict__", None)]
         elif issubclass(kind, list | deque | set):
             items = list(_built_in(value).__iter__(value))
-            self._undo.append(partial(_refill, value, items))
+            if not self.is_left(value):
+                self._undo.append(partial(_refill, value, items))
             if not issubclass(kind, set):
-                self._note_streams(enumerate(items), partial(_built_in(value).__setitem__, value))
+                self._note_streams(value, enumerate(items))
             return [*items, getattr(value, "__dict__", None)]
         elif issubclass(kind, tuple):
             self._refuse_streams(value)
             return list(value)
+        elif kind is BuiltinMethodType and value.__name__ in EDITING_METHODS:
+            if self.is_left(value.__self__):  # No instruction would show a call's target.
+                self.before_write(value.__self__)
         elif kind in (bytearray, array):
-            self._undo.append(partial(value.__setitem__, slice(None), value[:]))
+            if not self.is_left(value):
+                self._undo.append(partial(value.__setitem__, slice(None), value[:]))
         elif "numpy" in sys.modules and issubclass(kind, sys.modules["numpy"].ndarray):
             return self._save_array(value)
         elif "PIL.Image" in sys.modules and issubclass(kind, sys.modules["PIL.Image"].Image):
             return self._save_image(value)
         elif undo := _generator_restorer(value):
-            if has_private_copy(value) or id(value) in self._held_elsewhere:
+            if has_private_copy(value) or self.reach.has(value):
                 raise Unrepeatable(_SHARES_GENERATOR)
             self._undo.append(undo)
             return [getattr(value, "__dict__", None)]
@@ -226,7 +269,7 @@ class SavedObjects:
             self._data_sets.append(value)  # It may be huge, so it is saved only if used.
         elif self._for_replay and hasattr(kind, "from_datasets"):
             # A LightningDataModule holds data too, so only the attributes in use are searched.
-            self._undo.append(partial(_refill_dict, vars(value), vars(value).copy()))
+            self._save_entries(vars(value), vars(value).copy())
             return self._save_once_named(vars(value))
         elif _holds_own_state(kind) and not runs_a_thread(value):
             if self._for_replay and self._is_shared_record(value):
@@ -237,17 +280,13 @@ class SavedObjects:
             return self._save_trainer_attributes(getattr(value, "__dict__", {}))
         return ()
 
-    @cached_property
-    def _held_elsewhere(self) -> set[int]:
-        return ids_held_by_other_threads()
-
     def _is_shared_record(self, value: Any) -> bool:
-        """Whether another thread may change some of its attributes, which must then stay so."""
+        """Whether another thread holds it too, and may keep its own generators there."""
         kind = type(value)
         # The classes of PyTorch and of the trainers change theirs in code that is not followed.
         foreign = {base.__module__ for base in kind.__mro__ if belongs_to_run(base.__module__)}
         return (
-            id(value) in self._held_elsewhere
+            self.is_left(own_attributes(value))
             and bool(kind.__dictoffset__)
             and not any(slots_of(kind))
             and foreign <= {"abc", "builtins", "typing", *_PLAIN_RECORDS}
@@ -259,17 +298,17 @@ class SavedObjects:
         for name in found.keys() - self._named:
             self._unnamed.setdefault(name, []).append(attributes)
         return self._save_variables(
-            Variable(found[name], partial(attributes.__setitem__, name))
-            for name in found.keys() & self._named
+            item_variable(attributes, name, found[name]) for name in found.keys() & self._named
         )
 
     def _drop_added(self, attributes: dict[str, Any], earlier: set[str]) -> None:
         for name in self._named.intersection(attributes) - earlier:
-            del attributes[name]
+            if not self.reach.has(attributes, name):
+                del attributes[name]
 
     def _save_trainer_attributes(self, attributes: dict[str, Any]) -> list[Any]:
         """A trainer's own data loaders and iterators stay in place, since it checks their types."""
-        self._undo.append(partial(_refill_dict, attributes, attributes.copy()))
+        self._save_entries(attributes, attributes.copy())
         held = attributes.values()
         return [each for each in held if type(each) is not tuple and not self._is_stream(each)]
 
@@ -312,37 +351,47 @@ class SavedObjects:
             if defaults[position] is not value:
                 function.__defaults__ = (*defaults[:position], value, *defaults[position + 1 :])
 
-        defaults = enumerate(function.__defaults__ or ())
-        return self._save_variables(Variable(each, partial(assign, i)) for i, each in defaults)
+        def read(position: int) -> Any:
+            return (function.__defaults__ or ())[position]
+
+        return self._save_variables(
+            Variable(each, partial(read, i), partial(assign, i), function, i)
+            for i, each in enumerate(function.__defaults__ or ())
+        )
 
     def _save_variables(self, variables: Iterable[Variable]) -> list[Any]:
         found = list(variables)
-        self._undo += [partial(assign, value) for value, assign in found]
+        own = [each for each in found if not self.is_left(each.owner, each.key)]
+        self._undo += [partial(each.assign, each.value) for each in own]
         self._streams += [each for each in found if self._is_stream(each.value)]
         return [each.value for each in found]
 
-    def _note_streams(self, items: Iterable[tuple[Any, Any]], assign: Callable[..., None]) -> None:
-        for key, value in items if self._for_replay else ():
-            if type(value) not in _SCALARS and self._is_stream(value):
-                self._streams.append(Variable(value, partial(assign, key)))
+    def _note_streams(self, owner: Any, items: Iterable[tuple[Any, Any]]) -> None:
+        for key, value in items:
+            if type(value) not in _NO_STREAMS and self._is_stream(value):
+                self._streams.append(item_variable(owner, key, value, _built_in(owner)))
 
     def _refuse_streams(self, values: Iterable[Any]) -> None:
         """A stream in a tuple, or behind a bound method, cannot be given a stand-in."""
         for value in values if self._for_replay else ():
             is_class = issubclass(type(value), type)  # A tuple of them is for `isinstance`.
-            if type(value) not in _SCALARS and not is_class and self._is_stream(value):
+            if type(value) not in SCALARS and not is_class and self._is_stream(value):
                 reason = why_irreversible(value) or "the step holds a function that writes or sends"
                 raise Unrepeatable(reason)
 
     def _is_stream(self, value: Any) -> bool:
-        kind = type(value)
-        is_saved = kind in _CONTAINERS or issubclass(kind, nn.Module | ClosedStream)
-        if not self._for_replay or is_saved:
+        kind: type = type(value)
+        if not self._for_replay:
+            return hides_state(kind)
+        if kind in _CONTAINERS or issubclass(kind, nn.Module | ClosedStream):
             return False
         return id(value) in self._guarded or bool(why_irreversible(value))
 
     def _save_image(self, image: Any) -> list[Any]:
         """Give a Pillow image other pixels for the pass. Its own come back with its attributes."""
+        if self.is_left(image):
+            self.save_table(vars(image))
+            return []
         with suppress(OSError, ValueError):
             if not self._for_replay:  # Loading closes its file, so that could not be undone.
                 image.load()
@@ -357,7 +406,7 @@ class SavedObjects:
         return list(vars(image).values())
 
     def _save_array(self, value: Any) -> list[Any]:
-        if not value.flags.writeable:
+        if not value.flags.writeable or self.is_left(value):
             return []
         if self._copied_bytes + value.nbytes > _MAX_COPIED_BYTES and _can_be_unlocked(value):
             self.has_locked_arrays = True
@@ -442,9 +491,20 @@ def _entries(table: dict[Any, Any]) -> dict[Any, Any]:
     return table.copy() if type(table) is dict else dict(dict.items(table))
 
 
-def _refill_dict(table: dict[Any, Any], saved: dict[Any, Any]) -> None:
+def _replace(variable: Variable, old: Any, new: Any) -> None:
+    """Another thread may have put something else there, which then stays."""
+    with suppress(LookupError, AttributeError, ValueError):
+        if variable.read() is old:
+            variable.assign(new)
+
+
+def _refill_dict(
+    table: dict[Any, Any], saved: dict[Any, Any], is_theirs: Callable[[Any], bool] | None
+) -> None:
     kind = _built_in(table)
     present = _entries(table)
+    if is_theirs is not None:
+        present, saved = ({k: e[k] for k in e if not is_theirs(k)} for e in (present, saved))
     for added in present.keys() - saved.keys():
         kind.__delitem__(table, added)
     for key, value in saved.items():

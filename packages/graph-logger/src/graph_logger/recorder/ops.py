@@ -178,7 +178,7 @@ def written_tensors(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> li
 
 def running_statistics(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments that one of `RUNNING_STATISTICS` may update."""
-    given = flat_tensors([args[1:], kwargs])
+    given = [] if kwargs.get("training") is False else flat_tensors([args[1:], kwargs])
     return [tensor for tensor in given if not isinstance(tensor, nn.Parameter)]
 
 

@@ -52,7 +52,10 @@ def capture_call(
         recorder = Recorder(inventory, measure=measure, snapshot=snapshot, observer=observer)
         try:
             try:
-                recorder.watch(model, args, kwargs, signature_of=inventory.root.forward)
+                forward = inventory.root.forward
+                snapshot.run_once(
+                    partial(recorder.watch, model, args, kwargs, signature_of=forward)
+                )
             finally:
                 recorder.close()
         except Exception as error:
@@ -142,7 +145,7 @@ def replay(
         snapshot.globals_restored(),
     ):
         if call.state is not None:
-            call.state.apply()
+            call.state.apply(snapshot.is_shared)
         with call.conditions.restored():
             recorder = Recorder(snapshot.inventory(), measure=measure, snapshot=snapshot)
         recorder.context.is_evaluation = not call.trains

@@ -1,4 +1,4 @@
-"""Gives one thread copies of the global generators of PyTorch's CPU, of Python and of NumPy.
+"""Gives one thread copies of the global generators of PyTorch, of Python and of NumPy.
 
 A thread such as a prefetcher draws from the global ones at any time. Rewinding those would hand it
 the same numbers twice.
@@ -19,10 +19,17 @@ import torch
 
 from graph_logger.recorder import compat
 from graph_logger.recorder.ops import flat_tensors
+from graph_logger.recorder.side_effects import Unrepeatable
 from graph_logger.recorder.threads import frames_of_other_threads
+from graph_logger.recorder.variables import own_attributes
 
 _COPIES: ContextVar[dict[int, Any] | None] = ContextVar("copies", default=None)
 """This thread's copy of each global generator, by the id of that."""
+
+_DRAWS_ON_DEVICE = (
+    "the pass draws random numbers on an accelerator while another thread runs your code, "
+    "and could make that thread draw the same numbers twice"
+)
 
 _METHODS = (MethodType, BuiltinMethodType)
 
@@ -51,9 +58,15 @@ def private_generators() -> Iterator[None]:
             _replace(stack, table, name, _stand_in(value))
         # `get_rng_state`, `set_rng_state` and `manual_seed` use this name.
         _replace(stack, vars(torch.random), "default_generator", _proxy(torch.default_generator))
-        own = torch.Generator("cpu").set_state(torch.default_generator.get_state())
-        copies = {id(generator): copy.deepcopy(generator) for generator in shared}
-        stack.callback(_COPIES.reset, _COPIES.set(copies | {id(torch.default_generator): own}))
+        of_torch = [torch.default_generator]
+        for table in map(vars, compat.accelerators_in_use()):
+            if of_devices := table.get("default_generators"):
+                of_torch += of_devices
+                _replace(stack, table, "default_generators", tuple(map(_proxy, of_devices)))
+        copies = {id(each): copy.deepcopy(each) for each in shared}
+        copies |= {id(e): torch.Generator(e.device).set_state(e.get_state()) for e in of_torch}
+        stack.callback(_COPIES.reset, _COPIES.set(copies))
+        own = copies[id(torch.default_generator)]
         stack.enter_context(compat.dispatch_mode_on(_OwnDraws(own)))
         yield
 
@@ -63,23 +76,16 @@ def _references(generators: list[Any]) -> list[tuple[dict[str, Any], str, Any]]:
     homes = [vars(sys.modules[type(generator).__module__]) for generator in generators]
     methods = [each for home in homes for each in home.values() if type(each) in _METHODS]
     ids = {id(each) for each in methods if each.__self__ in generators} | set(map(id, generators))
-    holders = list(sys.modules.values())
+    holders: list[Any] = list(sys.modules.values())
     holders += gc.get_referrers(*generators[1:]) if generators[1:] else ()
+    tables = [each if type(each) is dict else own_attributes(each) for each in holders]
     return [
         (table, name, value)
-        for table in {id(each): each for each in map(_attributes, holders)}.values()
+        for table in {id(each): each for each in tables}.values()
         if not ids.isdisjoint(map(id, table.values()))
         for name, value in table.copy().items()
         if id(value) in ids
     ]
-
-
-def _attributes(holder: object) -> Any:
-    try:  # The ordinary way to ask would make a lazy module load.
-        table = object.__getattribute__(holder, "__dict__")
-    except AttributeError:
-        table = holder
-    return table if type(table) is dict else {}
 
 
 def _replace(stack: ExitStack, table: dict[str, Any], name: str, stand_in: Any) -> None:
@@ -114,7 +120,10 @@ def _proxy(generator: Any, base: type = object) -> Any:
 
 
 class _OwnDraws(compat.DispatchMode):
-    """Hands a generator to each op that would draw from the CPU's global one."""
+    """Hands a generator to each op that would draw from the CPU's global one.
+
+    An accelerator's fused kernels accept none, so a draw there is refused.
+    """
 
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()
@@ -131,6 +140,14 @@ class _OwnDraws(compat.DispatchMode):
                 return NotImplemented
             tensors = flat_tensors((args, kwargs))
             device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
-            if device.type != "cpu":
-                return func(*args, **kwargs)
-            return compat.call_with_generator(self, func, args, kwargs, self._generator)
+            if device.type == "cpu":
+                return compat.call_with_generator(self, func, args, kwargs, self._generator)
+            if device.type != "meta" and _draws(compat.named_arguments(func, args, kwargs)):
+                raise Unrepeatable(_DRAWS_ON_DEVICE)
+            return func(*args, **kwargs)
+
+
+def _draws(arguments: dict[str, Any]) -> bool:
+    """Attention and recurrent layers count as random ops even when their dropout is off."""
+    switches = ("dropout_p", "dropout", "train", "training")
+    return not any(arguments.get(name) == 0 for name in switches)

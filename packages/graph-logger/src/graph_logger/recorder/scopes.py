@@ -52,6 +52,8 @@ _STANDARD_LIBRARY = Path(linecache.__file__).parent
 @cache
 def role_of(filename: str) -> int:
     """Whose source file this is."""
+    if filename.startswith("<frozen importlib"):  # PyTorch runs ops as it imports its compiler.
+        return IGNORED
     path = Path(filename)
     if path.is_relative_to(_TORCH):
         inner = path.relative_to(_TORCH).as_posix()

@@ -11,7 +11,7 @@ from _thread import LockType
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from multiprocessing.queues import Queue
 from threading import Thread
 from typing import Any
@@ -24,6 +24,9 @@ from graph_logger.recorder.variables import belongs_to_run, imports_around
 
 IS_REPLAYING = ContextVar("is_replaying", default=False)
 """True on the thread of a replay alone. Other threads, such as a prefetcher's, go on as usual."""
+
+IN_OWN_PASS = ContextVar("in_own_pass", default=False)
+"""The same for a replay or a `capture`."""
 
 _STREAMS = (
     *(Iterator, DataLoader, queue.Queue, queue.SimpleQueue, Queue),
@@ -119,19 +122,26 @@ class Unrepeatable(BaseException):
 
 def why_irreversible(value: Any) -> str:
     """Why the use of a value cannot be taken back, or an empty string if it can."""
-    kind = type(value)
+    kind: type = type(value)
     if issubclass(kind, _STREAMS):  # An open file is an iterator too.
         return _FETCHES
     if kind is LockType and value.locked():  # The real step may hold it, and wait for the replay.
         return "the step takes a lock that is already held"
     if kind.__module__ == "sqlite3":
         return _SENDS
-    is_opaque = kind.__module__ in _OPAQUE_MODULES or kind.__name__ in _PIXEL_WRITERS
-    if is_opaque or issubclass(kind, _C_DATA):
+    if hides_state(kind):
         return f"the step uses a {kind.__name__} object, whose state cannot be saved"
     if library := unknown_library(value):
         return _uses_compiled_code(library)
     return _USES_THREAD if runs_a_thread(value) else ""
+
+
+@lru_cache(maxsize=1024)
+def hides_state(kind: type) -> bool:
+    """Whether Python cannot save what an object of this class keeps in memory."""
+    is_opaque = kind.__module__ in _OPAQUE_MODULES or kind.__name__ in _PIXEL_WRITERS
+    is_iterator = issubclass(kind, Iterator) and belongs_to_run(kind.__module__)
+    return is_opaque or issubclass(kind, _C_DATA) or (is_iterator and not hasattr(kind, "fileno"))
 
 
 def refuse_unknown_operator(name: str) -> None:
@@ -160,7 +170,7 @@ def runs_a_thread(value: Any) -> bool:
 class ClosedStream:
     """Takes the place of a value whose use cannot be taken back.
 
-    In a replay it drops what is written, and any other use ends the replay. Other threads, and
+    In a replay it drops what is written. Any other use ends a pass of our own. Other threads, and
     any code that keeps it afterwards, reach the real value through it.
     """
 
@@ -172,9 +182,9 @@ class ClosedStream:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._stream, name)
-        if not IS_REPLAYING.get() or name in _HARMLESS_METHODS:
+        if not IN_OWN_PASS.get() or name in _HARMLESS_METHODS:
             return value
-        if name.startswith(("write", "put")) or name == "close":
+        if IS_REPLAYING.get() and (name.startswith(("write", "put")) or name == "close"):
             return _skip
         if name == "buffer":
             return ClosedStream(value)
@@ -218,7 +228,7 @@ class ClosedStream:
         return self._stream.__exit__(*details)
 
     def _for_use(self) -> Any:
-        if IS_REPLAYING.get():
+        if IN_OWN_PASS.get():
             _refuse(self._reason)
         return self._stream
 
@@ -240,7 +250,8 @@ def output_withheld() -> Iterator[None]:
         return real_open(file, mode, *args, **kwargs)
 
     with ExitStack() as stack:
-        stack.callback(IS_REPLAYING.reset, IS_REPLAYING.set(True))
+        for flag in (IS_REPLAYING, IN_OWN_PASS):
+            stack.callback(flag.reset, flag.set(True))
         if sys.stdout is not None:  # A program without a console has neither stream.
             stack.enter_context(redirect_stdout(ClosedStream(sys.stdout)))
             stack.enter_context(redirect_stderr(ClosedStream(sys.stderr)))

@@ -20,9 +20,10 @@ from graph_logger.recorder.inventory import MODULE_MACHINERY, Inventory
 from graph_logger.recorder.objects import SavedObjects
 from graph_logger.recorder.ops import flat_tensors
 from graph_logger.recorder.scripts import script_calls_reported
-from graph_logger.recorder.side_effects import Unrepeatable, refuse_unknown_operator
+from graph_logger.recorder.side_effects import IN_OWN_PASS, Unrepeatable, refuse_unknown_operator
 from graph_logger.recorder.steps import Step
-from graph_logger.recorder.variables import run_reporting_calls
+from graph_logger.recorder.variables import item_variable, run_reporting_calls
+from graph_logger.recorder.writes import trace_writes
 
 _Slot = tuple[Any, str, Tensor]
 
@@ -61,7 +62,6 @@ class Snapshot:
         self._guarded: dict[int, Tensor] = {}
         self._by_storage: dict[int | None, list[Tensor]] = {}
         self._raised = False
-        self._objects = SavedObjects(for_replay=step is not None)
         self._saved_modules = set(map(id, model.modules()))
         self._stand_ins: dict[int, Tensor] = {}
         self._script_tensors: list[Tensor] = []
@@ -72,6 +72,7 @@ class Snapshot:
             raise Unrepeatable("another thread has been in such a pass for too long")
         with self._undo as undo:
             undo.callback(_ONE_PASS.release)
+            self._objects = SavedObjects(for_replay=self._step is not None)
             undo.enter_context(generators_kept())
             # The real pass must not find this one's casts of the weights in autocast's cache.
             undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -102,7 +103,26 @@ class Snapshot:
 
     def run(self, action: Callable[[], Any]) -> Any:
         """Run `action` with its own context variables, and save the globals of all it calls."""
-        return copy_context().run(run_reporting_calls, action, self._save_for)
+        return copy_context().run(self._run_traced, action, self._save_for)
+
+    def run_once(self, action: Callable[[], Any]) -> Any:
+        """Run `action` as a call of the user's own, whose changes to globals stand."""
+        token = IN_OWN_PASS.set(True)
+        try:
+            if self._objects.reach.has_threads:
+                return self._run_traced(action, lambda _: None)
+            return action()
+        finally:
+            IN_OWN_PASS.reset(token)
+
+    def _run_traced(self, action: Callable[[], Any], report: Callable[[FrameType], None]) -> Any:
+        follow = partial(trace_writes, report=self._objects.before_write)
+        has_threads = self._objects.reach.has_threads
+        return run_reporting_calls(action, report, follow if has_threads else None)
+
+    def is_shared(self, owner: object, key: object) -> bool:
+        """Whether another thread can reach this place, which must then be left as it is."""
+        return self._objects.reach.has(owner, key)
 
     def refuse_if_locked_out(self, error: Exception) -> None:
         """The pass may have raised only because it wrote to an array that was too large to copy."""
@@ -114,6 +134,8 @@ class Snapshot:
         for tensor in tensors:
             storage = compat.storage_id(tensor)
             if storage is not None and self._by_storage.get(storage):
+                if self._objects.is_left(tensor):
+                    self._objects.before_write(tensor)
                 # The real step may yet run a backward pass through them, which checks for writes.
                 for each in self._by_storage[storage]:
                     self._undo.enter_context(compat.version_kept(each))
@@ -180,15 +202,23 @@ class Snapshot:
         for table, name, tensor in swaps:
             if id(tensor) not in self._stand_ins:
                 self._stand_ins[id(tensor)] = _stand_in(tensor)
-            table[name] = self._stand_ins[id(tensor)]
+            if objects.is_left(table):
+                objects.swap(item_variable(table, name, tensor), self._stand_ins[id(tensor)])
+            else:
+                table[name] = self._stand_ins[id(tensor)]
 
     def _save_module(self, module: nn.Module, *, new_leaves: bool) -> list[_Slot]:
         """Save a module without its children. Returns the tensors that need a stand-in."""
         children, parameters, buffers = compat.members(module)
         objects = self._objects
         attributes = vars(module)
+        if objects.reach.trains(module):
+            raise Unrepeatable("another thread trains the model or uses its gradients")
         objects.save_table(attributes)
         swaps = [(buffers, name, each) for name, each in buffers.items() if each is not None]
+        if objects.is_left(buffers):  # The other thread's writes to a copy would be lost.
+            objects.tensors += [each for _, _, each in swaps]
+            swaps = []
         self._save_hooks(compat.hook_tables(attributes))
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # Its first pass changes its class.
             self._undo.callback(setattr, module, "__class__", type(module))
@@ -223,7 +253,7 @@ class Snapshot:
     def _save_hooks(self, tables: Iterable[dict[int, Any]]) -> None:
         """A pass may add hooks, as the models of transformers do to return their hidden states."""
         for table in tables:
-            if table:
+            if table or self._objects.reach.has(table):
                 self._objects.save_table(table)
             else:
                 self._empty_hook_tables.append(table)  # Most are, and this is faster.

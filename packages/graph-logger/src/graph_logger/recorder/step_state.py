@@ -98,9 +98,11 @@ class ModelState:
                 self.values.append(value)
         self._entries.append((table, kept))
 
-    def apply(self) -> None:
-        """Give the model this state. A snapshot must be open, to take it back."""
+    def apply(self, is_shared: Callable[[object, str], bool]) -> None:
+        """Give the model this state where no other thread uses it. A snapshot must take it back."""
         for table, name, reference, version in self._large:
+            if is_shared(table, name):
+                continue
             old = reference()
             if old is not None and compat.version_of(old) == version:
                 table[name] = cloned(old)
@@ -109,7 +111,8 @@ class ModelState:
                 table[name] = table[name].detach().nan_to_num(0, 0, -math.inf)
         for table, kept in self._entries:
             for name, value in kept.items():
-                table[name] = cloned(value) if isinstance(value, Tensor) else value
+                if not is_shared(table, name):
+                    table[name] = cloned(value) if isinstance(value, Tensor) else value
         for parameters, flags in self._trainable:
             for name, parameter in parameters.items():
                 if name in flags and parameter is not None and not is_lazy(parameter):

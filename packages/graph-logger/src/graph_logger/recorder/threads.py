@@ -1,53 +1,67 @@
-"""Finds the other threads that run the user's code, and the objects that they hold."""
+"""Finds the other threads that run the user's code."""
 
-import gc
 import sys
 import threading
 import traceback
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType
 
-from torch import Tensor, nn
-
-from graph_logger.recorder.variables import belongs_to_run, named_globals
+from graph_logger.recorder.variables import belongs_to_run, own_attributes
 
 # The threads of notebooks, debuggers and progress bars, and of what the trackers send with.
-_BYSTANDERS = (
+BYSTANDERS = (
     *("ipykernel", "IPython", "tornado", "zmq", "debugpy", "pydevd", "_pydev"),
-    *("rich.", "requests", "sentry_sdk", "urllib3"),
+    *("rich.", "requests", "sentry_sdk", "urllib3", "fsspec", "decorator"),
 )
-_NOT_SEARCHED = (type, ModuleType, FunctionType, FrameType, Tensor, nn.Module)
+# A thread in one of these functions may call the user's code at any time.
+DISPATCHERS = ("Timer.run", "BaseServer.serve_forever", "BaseEventLoop.run_forever")
+_WAITS = ("Thread.join", "Future.result")
 
 
-def frames_of_other_threads() -> list[FrameType]:
-    """The calls of the user's code that are open on any thread but this one."""
-    own = threading.get_ident()
-    return [
-        frame
+def frames_of_other_threads() -> list[list[FrameType]]:
+    """The open calls, innermost first, of each other thread that may run the user's code now."""
+    stacks = {
+        thread: [frame for frame, _ in traceback.walk_stack(innermost)]
         for thread, innermost in sys._current_frames().items()
-        if thread != own
-        for frame, _ in traceback.walk_stack(innermost)
-        if _works_for_user(str(frame.f_globals.get("__name__")))
-    ]
+    }
+    own = stacks.pop(threading.get_ident())
+    return [each for each in stacks.values() if _works_for_user(each) and not _awaits(each, own)]
 
 
-def _works_for_user(module: str) -> bool:
+def module_of(frame: FrameType) -> str:
+    """The name of the module whose code runs in the frame."""
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_users(module: str) -> bool:
+    """Whether a thread in this module works for the user."""
     # A pool's thread that fetches from a data loader is in the user's code only part of the time.
     if module == "torch.utils.data.dataloader":
         return True
-    return not belongs_to_run(module) and not module.startswith(_BYSTANDERS)
+    return not belongs_to_run(module) and not module.startswith(BYSTANDERS)
 
 
-def ids_held_by_other_threads() -> set[int]:
-    """The ids of what those calls hold in their variables, at any depth outside of models."""
-    pending: list[object] = []
-    for frame in frames_of_other_threads():
-        if frame.f_code.co_name != "<module>":
-            pending += dict(frame.f_locals).values()
-            pending += [table.get(name) for table, name in named_globals(frame)]
-    found = set()
-    while pending:
-        value = pending.pop()
-        if id(value) not in found and not issubclass(type(value), _NOT_SEARCHED):
-            found.add(id(value))
-            pending += gc.get_referents(value)
-    return found
+def in_standard_library(module: str) -> bool:
+    """Whether the module comes with Python."""
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
+def is_installed(module: str) -> bool:
+    """Whether the module lies among the installed packages."""
+    file = str(own_attributes(sys.modules.get(module)).get("__file__"))
+    return "site-packages" in file or "dist-packages" in file
+
+
+def _works_for_user(stack: list[FrameType]) -> bool:
+    """A thread that a tracker or a notebook started does not, whichever libraries it calls."""
+    modules = [each for each in map(module_of, stack) if not in_standard_library(each)]
+    if not modules:
+        return any(frame.f_code.co_qualname in DISPATCHERS for frame in stack)
+    return is_users(modules[-1]) or any(is_users(e) and not is_installed(e) for e in modules)
+
+
+def _awaits(stack: list[FrameType], own: list[FrameType]) -> bool:
+    """Whether a thread stands still until this one, or its task in a pool, has ended."""
+    tasks = [each.f_locals["self"] for each in own if each.f_code.co_qualname == "_WorkItem.run"]
+    ours = {id(threading.current_thread()), *(id(task.future) for task in tasks)}
+    waits = [frame.f_locals for frame in stack if frame.f_code.co_qualname in _WAITS]
+    return any(id(each.get("self")) in ours and each.get("timeout") is None for each in waits)

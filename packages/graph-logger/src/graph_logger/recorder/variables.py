@@ -18,11 +18,34 @@ _RUN_PACKAGES = sys.stdlib_module_names | {
 }
 
 
+SCALARS = frozenset({str, bytes, int, float, complex, bool, type(None)})
+CLOSURES = object()
+"""Stands for the owner of the variables that nested functions share."""
+
+
 class Variable(NamedTuple):
-    """The value that a place holds now, and a function that puts another there."""
+    """The value that a place holds now, the functions that read and write it, and where it is."""
 
     value: Any
+    read: Callable[[], Any]
     assign: Callable[[Any], object]
+    owner: object
+    key: object
+
+
+def item_variable(table: Any, key: Any, value: Any, kind: Any = dict) -> Variable:
+    """An entry of a dict or a list, which is used through the methods of the class `kind`."""
+    read, assign = (partial(each, table, key) for each in (kind.__getitem__, kind.__setitem__))
+    return Variable(value, read, assign, table, key)
+
+
+def own_attributes(value: object) -> dict[str, Any]:
+    """An object's `__dict__`, or an empty dict. Asking as usual would make a lazy module load."""
+    try:
+        table = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return table if type(table) is dict else {}
 
 
 def belongs_to_run(module_name: str | None) -> bool:
@@ -32,16 +55,19 @@ def belongs_to_run(module_name: str | None) -> bool:
 
 def closure_variables(function: FunctionType) -> Iterator[Variable]:
     """The variables that a function shares with the functions around it."""
-    for cell in function.__closure__ or ():
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        read = partial(getattr, cell, "cell_contents")
+        assign = partial(setattr, cell, "cell_contents")
         with suppress(ValueError):  # The cell is still empty.
-            yield Variable(cell.cell_contents, partial(setattr, cell, "cell_contents"))
+            yield Variable(read(), read, assign, CLOSURES, name)
 
 
 def class_variables(kind: type) -> Iterator[Variable]:
     """The methods and the other attributes that a class defines itself."""
     for name, value in vars(kind).items():
         if name == "__call__" or not name.startswith(("__", "_abc_")):
-            yield Variable(value, partial(_assign_in_class, kind, name))
+            read = partial(vars(kind).get, name)
+            yield Variable(value, read, partial(_assign_in_class, kind, name), kind, name)
 
 
 def _assign_in_class(kind: type, name: str, value: Any) -> None:
@@ -62,7 +88,8 @@ def slot_variables(value: Any) -> Iterator[Variable]:
     """The attributes that an object keeps outside its `__dict__`."""
     for slot in slots_of(type(value)):
         if hasattr(value, slot):
-            yield Variable(getattr(value, slot), partial(_assign_in_slot, value, slot))
+            read = partial(getattr, value, slot)
+            yield Variable(read(), read, partial(_assign_in_slot, value, slot), value, slot)
 
 
 def _assign_in_slot(owner: Any, slot: str, value: Any) -> None:
@@ -97,25 +124,35 @@ def callbacks_running_in(frame: FrameType) -> list[FunctionType]:
     return [each for each in gc.get_referrers(frame.f_code) if type(each) is FunctionType]
 
 
-def run_reporting_calls(action: Callable[[], Any], report: Callable[[FrameType], None]) -> Any:
+def run_reporting_calls(
+    action: Callable[[], Any],
+    report: Callable[[FrameType], None],
+    follow: Callable[[FrameType], Any] | None,
+) -> Any:
     """Run `action`, and `report` each function before it first runs, unless it belongs to the run.
 
     A static search from the step would reach whole libraries, so this follows what really runs.
+    `follow` gives the trace function of each call.
     """
     seen: dict[int, CodeType] = {}
     imports = imports_around(sys._getframe())
 
-    def on_call(frame: FrameType, *_: object) -> None:
+    def on_call(frame: FrameType, *_: object) -> Any:
         if id(frame.f_code) in seen:
-            return
-        if belongs_to_run(frame.f_globals.get("__name__")):
+            pass
+        elif belongs_to_run(frame.f_globals.get("__name__")):
             seen[id(frame.f_code)] = frame.f_code
         elif imports_around(frame) == imports:  # An import is not undone, so its work must last.
             seen[id(frame.f_code)] = frame.f_code
             report(frame)
+        else:
+            return None
+        return follow and follow(frame)
 
     # Coverage keeps a stack of calls, so its tracer must come back in the frame where it left.
     previous = sys.gettrace()
+    # Python 3.12 reports instructions only if a frame has asked for them before `settrace`.
+    sys._getframe().f_trace_opcodes = follow is not None
     sys.settrace(on_call)
     try:
         return action()
