@@ -375,6 +375,17 @@ def test_a_pipeline_that_was_built_earlier_is_refused_if_it_runs_the_model():
         next(begun)
 
 
+@pytest.mark.backends("tensorflow")
+def test_a_pipeline_that_shares_a_layer_without_weights_is_refused_if_that_layer_is_tapped():
+    model = classifier()
+    data = FRAMEWORK.data.Dataset.from_tensors(X).map(model.get_layer("doubled"))
+    with tap(model, "hidden") as queue:
+        model.predict(data, verbose=0)
+    close(queue.dequeue()["hidden"][0], forward(WEIGHTS, 2 * X)["hidden"])
+    with refused(tap(model), "tf.data"):
+        model.predict(data, verbose=0)
+
+
 @pytest.mark.quick
 @pytest.mark.backends("torch")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.torch.jit.trace")

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from tensorflow.python.data.ops import dataset_ops, iterator_ops
+from tensorflow.python.data.ops import dataset_ops, iterator_ops, structured_function
 from tensorflow.python.eager.polymorphic_function import (
     atomic_function,
     concrete_function,
@@ -17,20 +17,30 @@ BEGIN_ITERATING = dataset_ops.DatasetV2, "_apply_debug_options"  # Each new iter
 NEXT_ELEMENT = iterator_ops.OwnedIterator, "_next_internal"
 
 
-def dataset_of(iterator: Any) -> Any:
-    """None for an iterator that was made from its handle."""
-    return getattr(iterator, "_dataset", None)
+def dataset_of(holder: Any) -> Any:
+    """Takes a dataset or an iterator. None for an iterator that was made from its handle."""
+    is_dataset = isinstance(holder, dataset_ops.DatasetV2)
+    return holder if is_dataset else getattr(holder, "_dataset", None)
 
 
 def pipeline_functions(dataset: Any) -> list[Any]:
-    """The concrete functions of `map`, `filter` and the like, from the source to this dataset."""
+    """The functions of `map`, `filter` and the like. Each has its trace as `function`."""
     stages = {id(dataset): dataset}
     waiting = [dataset]
     while waiting:
         earlier = {id(each): each for each in waiting.pop()._inputs() if id(each) not in stages}
         stages |= earlier
         waiting += earlier.values()
-    return [each.function for stage in stages.values() for each in stage._functions()]
+    return [each for stage in stages.values() for each in stage._functions()]
+
+
+def trace_again(pipeline_function: Any) -> None:
+    structured_function.StructuredFunctionWrapper(
+        pipeline_function._func,
+        "tap",
+        input_structure=pipeline_function._input_structure,
+        add_to_graph=False,
+    )
 
 
 def operation_names(concrete: Any) -> list[str]:

@@ -25,5 +25,5 @@ def tensors_in(graph: Any) -> list[Any]:
     constants = (node for node in inlined.findAllNodes("prim::Constant") if node.hasAttributes())
     held = [node.t("value") for node in constants if node.kindOf(node.attributeNames()[0]) == "t"]
     if isinstance(graph, torch.ScriptMethod):
-        held += wrap_cpp_module(graph.owner).parameters()  # type: ignore[no-untyped-call]
+        held += wrap_cpp_module(graph.owner).parameters()
     return held

@@ -104,7 +104,8 @@ class HealthCheck(NeedsKeras3, keras.callbacks.Callback):  # type: ignore[misc]
         It has one row for each step and name, with a column for each statistic. The names are
         those of `tap(model, gradients=True, weights=True)`, without the weights' full gradients.
         """
-        return tables.records_to_frame(sample.record for sample in self._run.samples)
+        records = (sample.record for sample in self._run.samples)
+        return tables.records_to_frame(records, self._run.notes)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._close()  # Keras does not tell its callbacks of a run that fails.

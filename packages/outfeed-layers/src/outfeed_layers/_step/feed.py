@@ -21,7 +21,8 @@ _UNWRAPPED = (
     "they were not recorded. Open the tap before `fit`, `evaluate` or `predict` begins, or for "
     "another queue add `OutfeedCallback(queue)` to their callbacks. For a `tf.function` or "
     "`jax.jit` of your own, write `@recorded(model, jit=tf.function)` or "
-    "`@recorded(model, jit=jax.jit)` in its place."
+    "`@recorded(model, jit=jax.jit)` in its place. For a `tf.data` pipeline, leave its layers out "
+    "of `filters`, or 'call' out of `phases`."
 )
 _IN_CALLBACK = (
     "A callback ran the model in a compiled function. That is no step of the run, and has no "

@@ -25,9 +25,9 @@ _UPDATED = (
 )
 _PRECOMPILED = (
     "Code that was compiled ahead of time seems to run the model, and values cannot leave it. That "
-    "is a result of `.lower().compile()` or `get_concrete_function()`, a `tf.data` pipeline, "
-    "TorchScript, an exported program or any CUDA graph. Call the model itself in a function with "
-    "`@recorded(model)`, or leave 'call' out of `phases` if that code does not train."
+    "is a result of `.lower().compile()` or `get_concrete_function()`, TorchScript, an exported "
+    "program or any CUDA graph. Call the model itself in a function with `@recorded(model)`, or "
+    "leave 'call' out of `phases` if that code does not train."
 )
 
 

@@ -1,4 +1,4 @@
-"""Shows a tap the layers' calls inside a `tf.function` that was traced earlier.
+"""Shows a tap the layers' calls inside a `tf.function` or a dataset that was traced earlier.
 
 A copy of the function is traced and thrown away, so the program computes what it would untapped.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import keras
 import tensorflow as tf
@@ -23,7 +23,7 @@ _KEYS: ContextVar[frozenset[TraceKey] | None] = ContextVar("outfeed_trace_keys",
 _open: list[Lookout] = []  # Their keys hold wherever `_KEYS` is None.
 # By function, the keys under which it has been traced, each with the options of the call.
 _traced: WeakKeyDictionary[Any, WeakKeyDictionary[TraceKey, set[Any]]] = WeakKeyDictionary()
-_pipelines: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # Each dataset's functions.
+_traced_datasets: WeakKeyDictionary[Any, WeakSet[TraceKey]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def retracing(keys: frozenset[TraceKey]) -> Iterator[None]:
 
 
 def retracing_elsewhere(lookout: Lookout) -> AbstractContextManager[None]:
-    return listening(lookout, _open, [_function_patch(), *_precompiled_patches()])
+    return listening(lookout, _open, [_function_patch(), *_other_patches()])
 
 
 def may_run(precompiled: Any, layers: list[Any]) -> bool:
@@ -65,24 +65,12 @@ def _function_patch() -> ClassPatch:
 
 
 @functools.cache
-def _precompiled_patches() -> list[ClassPatch]:
-    def in_iterator(iterator: Any) -> list[Any]:
-        return _functions_in(tensorflow_functions.dataset_of(iterator))
-
-    places: list[tuple[tuple[type, str], Callable[[Any], list[Any]]]] = [
-        ((tensorflow_functions.ConcreteFunction, "__call__"), lambda function: [function]),
-        (tensorflow_functions.BEGIN_ITERATING, _functions_in),
-        (tensorflow_functions.NEXT_ELEMENT, in_iterator),
+def _other_patches() -> list[ClassPatch]:
+    return [
+        ClassPatch(tensorflow_functions.ConcreteFunction, "__call__", _reported),
+        ClassPatch(*tensorflow_functions.BEGIN_ITERATING, _first_tracing_the_pipeline),
+        ClassPatch(*tensorflow_functions.NEXT_ELEMENT, _first_tracing_the_pipeline),
     ]
-    return [ClassPatch(*place, functools.partial(_reported, find)) for place, find in places]
-
-
-def _functions_in(dataset: Any) -> list[Any]:
-    if dataset is None:
-        return []
-    if dataset not in _pipelines:
-        _pipelines[dataset] = tensorflow_functions.pipeline_functions(dataset)
-    return _pipelines[dataset]
 
 
 def _then_tracing_a_copy(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,7 +87,9 @@ def _then_tracing_a_copy(call: Callable[..., Any]) -> Callable[..., Any]:
         traced = _traced.setdefault(function, WeakKeyDictionary())
         is_new = any(options not in traced.get(key, ()) for key in keys)
         if is_new and function.experimental_get_tracing_count() == traces:
-            _trace_a_copy(function, args, kwargs, keys)
+            trace = function.get_concrete_function(*args, **kwargs)  # The one that has just run.
+            copy = tensorflow_functions.untraced_copy(function)
+            _look_into(trace, lambda: copy.get_concrete_function(*args, **kwargs), keys)
         for key in keys:
             traced.setdefault(key, set()).add(options)
         return result
@@ -108,13 +98,29 @@ def _then_tracing_a_copy(call: Callable[..., Any]) -> Callable[..., Any]:
     return plain
 
 
-def _trace_a_copy(function: Any, args: Any, kwargs: Any, keys: frozenset[TraceKey]) -> None:
-    trace = function.get_concrete_function(*args, **kwargs)  # The one that has just run.
+def _first_tracing_the_pipeline(iterate: Callable[..., Any]) -> Callable[..., Any]:
+    def traced_again(holder: Any) -> Any:
+        dataset = tensorflow_functions.dataset_of(holder)
+        if dataset is not None and _KEYS.get() is None:
+            keys = frozenset(each.key for each in _open)
+            traced = _traced_datasets.setdefault(dataset, WeakSet())
+            if any(key not in traced for key in keys):
+                traced.update(keys)
+                for each in tensorflow_functions.pipeline_functions(dataset):
+                    again = functools.partial(tensorflow_functions.trace_again, each)
+                    _look_into(each.function, again, keys)
+        return iterate(holder)
+
+    plain: Callable[..., Any] = tf.autograph.experimental.do_not_convert(traced_again)
+    return plain
+
+
+def _look_into(trace: Any, trace_again: Callable[[], Any], keys: frozenset[TraceKey]) -> None:
     lookouts = list(_open)
     is_in_step = bool(keys - {each.key for each in lookouts})
     if is_in_step or any(_may_use(trace, each.layers()) for each in lookouts):
         try:
-            tensorflow_functions.untraced_copy(function).get_concrete_function(*args, **kwargs)
+            trace_again()
         except (OutfeedError, OutfeedWarning):
             raise
         except Exception:  # What its Python reads may be gone, and the program needs none of it.
@@ -133,12 +139,11 @@ def _options_of(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
     )
 
 
-def _reported(find: Callable[[Any], list[Any]], call: Callable[..., Any]) -> Callable[..., Any]:
-    def reported(holder: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for function in find(holder):
-            for lookout in list(_open):
-                lookout.report(function)
-        return call(holder, *args, **kwargs)
+def _reported(call: Callable[..., Any]) -> Callable[..., Any]:
+    def reported(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for lookout in list(_open):
+            lookout.report(function)
+        return call(function, *args, **kwargs)
 
     plain: Callable[..., Any] = tf.autograph.experimental.do_not_convert(reported)
     return plain
