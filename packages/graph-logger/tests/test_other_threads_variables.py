@@ -1,6 +1,7 @@
 """A pass of our own must not undo what another thread writes, and must not write there itself."""
 
 import heapq
+import sys
 import threading
 from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
@@ -81,6 +82,20 @@ def alias(shared):
     rows += [1]
 
 
+def local_names(shared):
+    table, key = shared.table, "a"
+    value = table[key] + 1
+    table[key] = value
+
+
+def generator(shared):
+    def each(items):
+        yield 1
+        items.append(1)
+
+    list(each(shared.items))
+
+
 def part(shared):
     shared.items[:0] = [1]
 
@@ -96,6 +111,8 @@ def tensor(shared):
 
 WRITES = {
     **{each.__name__: each for each in (attribute, slot, item, alias, part, view, tensor)},
+    "local_names": local_names,
+    "generator": generator,
     "method": lambda shared: shared.recent.appendleft(1),
     "property": lambda shared: shared.listed.append(1),
     "nested": lambda shared: shared.table.get("rows").append(1),
@@ -104,6 +121,9 @@ WRITES = {
     "default": lambda shared: shared.groups["a"].append(1),
     "setattr": lambda shared: setattr(shared, "count", shared.count + 1),
     "vars": lambda shared: vars(shared).update(count=shared.count + 1),
+    "unbound": lambda shared: list.append(shared.items, 1),
+    "reshaped": lambda shared: shared.array.reshape(-1).fill(shared.array[0] + 1),
+    "iterated": lambda shared: next(reversed(shared.table.values())).append(1),
     "heap": lambda shared: heapq.heappush(shared.items, 1),
     "out": lambda shared: np.add(shared.array, 1, out=shared.array),
 }
@@ -139,6 +159,7 @@ def test_a_pass_that_would_write_there_too_is_refused_before_it_does(kind):
     with other_thread(lambda: write(shared)), pytest.raises(RecordingError, match="uses too"):
         capture(model, torch.ones(1))
     assert shared.values() == after(write, 3)
+    assert "graph_logger" not in getattr(sys.gettrace(), "__module__", "")
 
 
 def test_globals_and_closures(monkeypatch):

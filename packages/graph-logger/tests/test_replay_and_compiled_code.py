@@ -7,7 +7,6 @@ import subprocess
 import sys
 import sysconfig
 import threading
-import time
 from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -123,16 +122,15 @@ def test_a_library_that_is_marked_stateless_is_called_again(counter, route):
 @pytest.mark.quick
 def test_only_a_call_by_the_step_ends_a_replay(counter):
     assert failure_of(lambda: counter.draw.__name__) == REPLAYED
-    requests, drawn = [], []
+    asked, drawn = threading.Event(), []
 
     def draw_on_request():
-        while not requests:
-            time.sleep(0.001)
+        asked.wait(60)
         drawn.append(counter.draw() - first)
 
     def ask_in_the_replay():
         if IS_REPLAYING.get():
-            requests.append(1)
+            asked.set()
             thread.join()
             assert drawn == [1]
 

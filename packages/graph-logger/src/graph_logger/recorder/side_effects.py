@@ -122,7 +122,7 @@ class Unrepeatable(BaseException):
 
 def why_irreversible(value: Any) -> str:
     """Why the use of a value cannot be taken back, or an empty string if it can."""
-    kind: type = type(value)
+    kind: Any = type(value)
     if issubclass(kind, _STREAMS):  # An open file is an iterator too.
         return _FETCHES
     if kind is LockType and value.locked():  # The real step may hold it, and wait for the replay.

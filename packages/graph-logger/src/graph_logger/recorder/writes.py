@@ -11,9 +11,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from inspect import getattr_static
-from types import CodeType, FrameType, MemberDescriptorType
+from itertools import chain
+from types import CodeType, FrameType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -31,16 +33,16 @@ EDITING_METHODS = frozenset(
 
 # The functions that change their first argument.
 _EDITING_FUNCTIONS = frozenset(
-    {"setattr", "delattr", "__setattr__", "setitem", "delitem", "_count_elements", "Draw"}
+    {"setattr", "delattr", "__setattr__", "setitem", "delitem", "iadd", "ior"}
+    | {"_count_elements", "Draw"}
     | {"heappush", "heappop", "heappushpop", "heapreplace", "heapify"}
     | {"insort", "insort_left", "insort_right", "shuffle", "copyto", "place", "putmask", "at"}
 )
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "STORE_FAST_LOAD_FAST")
 _WRITES = ("_ATTR", "_SUBSCR", "_SLICE", "_GLOBAL", "_DEREF")
 _NOT_TRACED = ("graph_logger", "importlib", "_frozen_importlib", "torch._")
-_Start = tuple[int, int]
-_SECOND: _Start = (0, 0)
-"""Stands for the start of the second variable that one instruction loads, which is not kept."""
+_Start = tuple[int, float]
+"""A line and a column. An instruction may load a second variable, which gets half a column more."""
 
 Report = Callable[[object, object], None]
 """Gets the owner, and the attribute or the key that is written, or None if that is not known."""
@@ -54,15 +56,24 @@ class _Operand(NamedTuple):
     key: object = None
 
 
+@dataclass(slots=True)
+class _Within:
+    """Stands for an unknown value that is one of the sources, or that one of them holds."""
+
+    sources: list[Any]
+
+
 def trace_writes(frame: FrameType, report: Report) -> Any:
     """The trace function for a new frame, if it needs one."""
     module = frame.f_globals.get("__name__")
     caller = getattr(frame.f_back and frame.f_back.f_trace, "func", None)
     if belongs_to_run(module) and (caller is None or str(module).startswith(_NOT_TRACED)):
         return None
+    # Since Python 3.13, asking for instructions has no effect until the frame has its function.
+    frame.f_trace = partial(_FrameTracer(report, caller if type(caller) is _FrameTracer else None))
     frame.f_trace_lines = False
     frame.f_trace_opcodes = bool(_instructions(frame.f_code))
-    return partial(_FrameTracer(report, caller if type(caller) is _FrameTracer else None))
+    return frame.f_trace
 
 
 def _is_write(step: dis.Instruction) -> bool:
@@ -97,6 +108,8 @@ class _FrameTracer:
         self._caller = caller
         self._operands: dict[_Start, _Operand] = {}
         self._running: _Start | None = None
+        self._latest: object = None
+        self._second: tuple[_Start, str] | None = None
 
     def __call__(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "opcode":
@@ -112,8 +125,9 @@ class _FrameTracer:
         frame.f_locals  # noqa: B018
 
     def _resume(self, frame: FrameType, trace: Any) -> None:
-        frame.f_trace = partial(self)
         sys.settrace(trace)
+        frame.f_trace = partial(self)
+        frame.f_trace_opcodes = True
 
     def _take_result(self, result: Any) -> None:
         """A property, an operator or a call has returned this."""
@@ -127,20 +141,28 @@ class _FrameTracer:
         self._operands[start] = _Operand(values, owners, key)
 
     def _before(self, frame: FrameType, step: Any) -> None:
+        if step is self._latest:  # It was reported at its prefix too.
+            return
+        self._latest = step
         name, where = step.opname, step.positions
         start = (where.lineno or 0, where.col_offset or 0)
         self._running = None
+        if self._second is not None:  # It may have been stored by the instruction that loads it.
+            place, variable = self._second
+            self._set(place, [frame.f_locals.get(variable)], key=variable)
+            self._second = None
+        if name.startswith(("STORE_FAST", "POP_TOP")):
+            self._operands.clear()
         if name.startswith(_LOADS):
-            names = step.argval if type(step.argval) is tuple else (step.argval,)
+            variable, *more = step.argval if type(step.argval) is tuple else (step.argval,)
             table = frame.f_globals if name == "LOAD_GLOBAL" else frame.f_locals
-            for place, each in zip((start, _SECOND), names, strict=False):
-                self._set(place, [table.get(each)], key=each)
+            self._set(start, [table.get(variable, frame.f_builtins.get(variable))], key=variable)
+            self._second = ((start[0], start[1] + 0.5), more[0]) if more else None
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            self._set(start, [step.argval])
+            if type(step.argval) is not tuple:  # The keywords of a call have its own start.
+                self._set(start, [step.argval])
         elif name.endswith(("_GLOBAL", "_DEREF")):
             self._report(frame.f_globals if "GLOBAL" in name else CLOSURES, step.argval)
-        elif name in ("STORE_FAST", "POP_TOP"):
-            self._operands.clear()
         elif name.endswith((*_WRITES, "_METHOD")) or name.startswith(("BINARY_OP", "CALL")):
             end = (where.end_lineno or 0, where.end_col_offset or sys.maxsize)
             self._operate(frame.f_code, step, start, end)
@@ -149,10 +171,11 @@ class _FrameTracer:
         """An instruction that takes the expression at its start, and those inside it."""
         name, operands = step.opname, self._operands
         inner = [operands.pop(each).values for each in sorted(operands) if start < each < end]
-        first = operands.get(start) or operands.pop(_SECOND, None)
-        if first is None:  # It is in brackets, or on an earlier line.
+        first = operands.get(start)
+        if first is None:  # It was loaded second, is in brackets, or is on an earlier line.
+            second = [operands.pop(each).values for each in [e for e in operands if e[1] % 1][-1:]]
             earlier = [operands[each].values for each in sorted(operands) if each < start]
-            first = _Operand([value for each in inner or earlier[-1:] for value in each], [])
+            first = _Operand([*chain(*(second or inner or earlier[-1:]))], [])
         self._running = start
         if name.endswith(("_ATTR", "_METHOD")):
             key = step.argval
@@ -162,42 +185,54 @@ class _FrameTracer:
                 self._write(first.values, None)
             self._set(start, [_attribute(each, key) for each in first.values], first.values, key)
         elif name.endswith(("_SUBSCR", "_SLICE")) or step.argrepr == "[]":
-            key = _only(inner[:1])
+            key = _only(inner)
             if _is_write(step):
                 self._write(first.values, key)
             self._set(start, [v for e in first.values for v in _items(e, key)], first.values, key)
-        elif _is_in_place(step):
-            self._write(first.values, None)
-            self._write([*first.owners, *map(own_attributes, first.owners)], first.key)
-            self._set(start, [])
         elif name.startswith("CALL"):
-            arguments = [value for each in inner for value in each]
-            if type(first.key) is str and first.key in _EDITING_FUNCTIONS and inner:
-                key = _only(inner[1:]) if "attr" in first.key else None
-                self._write([*inner[0], *map(own_attributes, inner[0])], key)
-            if _has_out_keyword(code) and any(map(_is_numpy, [*first.owners, *first.values])):
-                self._write(arguments, None)
+            self._call(code, first, inner)
             self._set(start, _result(first, inner))
         else:
-            self._set(start, [])
+            if _is_in_place(step):
+                self._write(first.values, None)
+            # After `a.b += c` has added, it stores in `a`.
+            self._set(start, first.owners if _is_in_place(step) else [])
+        if _is_write(step):
+            operands.clear()
+
+    def _call(self, code: CodeType, function: _Operand, arguments: list[list[Any]]) -> None:
+        name = str(function.key)
+        is_unbound = any(issubclass(type(owner), type) for owner in function.owners)
+        if arguments and (name in _EDITING_FUNCTIONS or (is_unbound and name in EDITING_METHODS)):
+            key = _only(arguments[1:]) if "attr" in name else None
+            self._write([*arguments[0], *map(own_attributes, arguments[0])], key)
+        numpy = sys.modules.get("numpy")
+        is_numpy = any(owner is numpy or _is_array(owner) for owner in function.owners)
+        if is_numpy and _has_out_keyword(code):
+            self._write([*chain(*arguments[1:] or arguments)], None)
 
     def _write(self, owners: list[Any], key: object) -> None:
         for owner in owners:
-            self._report(owner, key)
+            if type(owner) is _Within:
+                known = [each for each in owner.sources if type(each) is not _Within]
+                self._write([*owner.sources, *gc.get_referents(*known)], None)
+            else:
+                self._report(owner, key)
 
 
-def _is_numpy(value: Any) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and (value is numpy or type(value) is numpy.ufunc)
+def _is_array(value: Any) -> bool:
+    return "numpy" in sys.modules and issubclass(type(value), sys.modules["numpy"].ndarray)
 
 
 def _only(operands: list[list[Any]]) -> object:
-    """The value of the operand, if there is one and it is a plain key."""
+    """The value of the first operand, if it is known and is a plain key."""
     values = operands[0] if operands else []
     return values[0] if len(values) == 1 and type(values[0]) in (str, int) else None
 
 
 def _attribute(owner: Any, name: str) -> Any:
+    if type(owner) is _Within or _is_array(owner):  # Such as `T` and `flat`, which are views.
+        return owner
     if name == "__dict__":
         return own_attributes(owner)
     value = getattr_static(owner, name, None)
@@ -213,7 +248,7 @@ def _items(owner: Any, key: Any) -> list[Any]:
             with suppress(LookupError, TypeError):
                 if key is not None:
                     return [dict.get(owner, key) if kind is dict else kind.__getitem__(owner, key)]
-            return gc.get_referents(owner)
+            return [_Within([owner])]
     return [owner]
 
 
@@ -224,4 +259,7 @@ def _result(function: _Operand, arguments: list[list[Any]]) -> list[Any]:
         return [item for owner in function.owners for item in _items(owner, _only(arguments))]
     if function.key == "getattr":
         return [_attribute(owner, str(_only(arguments[1:]))) for owner in first]
-    return list(map(own_attributes, first)) if function.key == "vars" else []
+    if function.key == "vars":
+        return list(map(own_attributes, first))
+    owners = [each for each in function.owners if not issubclass(type(each), ModuleType)]
+    return [_Within([*owners, *first])]
