@@ -1,6 +1,7 @@
 """A pass of our own must not undo what another thread writes, and must not write there itself."""
 
 import heapq
+import os
 import sys
 import threading
 from collections import Counter, defaultdict, deque
@@ -228,6 +229,21 @@ def test_a_busy_thread_loses_no_count():
         stop.set()
         thread.join()
     assert totals == [count]
+
+
+def test_the_environment_and_the_settings(monkeypatch):
+    monkeypatch.setenv("STAGE", "")
+
+    def advance():
+        os.environ["STAGE"] += "+"
+
+    with other_thread(advance) as ask:
+        assert failure_of(ask) == "NaN begins at log"
+    with other_thread(advance):
+        assert "another thread uses too" in failure_of(advance)
+    assert os.environ["STAGE"] == "+++"
+    with other_thread(lambda: torch.set_default_dtype(torch.float32)):
+        assert "another thread changes settings" in failure_of(int)
 
 
 def test_a_timer_that_has_not_yet_fired_counts():

@@ -724,6 +724,8 @@ def test_capture_refuses_to_use_what_it_could_not_put_back(kind):
     assert capture(model, torch.ones(1), False).warnings == ()
     with pytest.raises(RecordingError, match="could not be undone"):
         capture(model, torch.ones(1), True)
+    with pytest.raises(RecordingError, match="could not be undone"):
+        capture(Lambda(lambda _, given: use(given)), held)
     assert model.held is held
     assert is_unused(held)
 

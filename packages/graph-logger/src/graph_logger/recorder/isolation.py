@@ -1,7 +1,7 @@
 """Keeps a replayed step away from the other ranks, the optimizer, its schedule and the scaler."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -43,7 +43,7 @@ def is_distributed() -> bool:
 
 
 @contextmanager
-def isolated(last_update: int | None) -> Iterator[None]:
+def isolated(last_update: int | None, is_shared: Callable[[object], bool]) -> Iterator[None]:
     """Let a step function run with no update, no communication and no output.
 
     It is ended when it calls an optimizer for the `last_update`-th time, so that what follows,
@@ -70,7 +70,7 @@ def isolated(last_update: int | None) -> Iterator[None]:
 
         # Keep an accelerator's backward pass on this thread, where the replacements apply.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(process_settings_kept())
+        stack.enter_context(process_settings_kept(is_shared))
         stack.enter_context(output_withheld())
         stack.enter_context(compat.optimizer_hooks_set_aside())
         stack.enter_context(register_optimizer_step_pre_hook(before_update))

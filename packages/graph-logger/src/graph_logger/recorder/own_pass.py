@@ -19,7 +19,7 @@ from graph_logger.recorder.messages import gist
 from graph_logger.recorder.module_hooks import loss_in
 from graph_logger.recorder.process_settings import collection_paused, signals_deferred
 from graph_logger.recorder.session import Recorder
-from graph_logger.recorder.side_effects import Unrepeatable
+from graph_logger.recorder.side_effects import ClosedStream, Unrepeatable, hides_state
 from graph_logger.recorder.snapshot import Snapshot
 from graph_logger.recorder.step_state import ModelState, at_home, with_tensors
 from graph_logger.recorder.steps import Step
@@ -47,6 +47,8 @@ def capture_call(
     observer: Observer | None = None,
 ) -> tuple[Graph, list[Step]]:
     """The graph of `model(*args, **kwargs)` with its nodes' steps. Everything is put back."""
+    args = tuple(map(_closed_if_opaque, args))
+    kwargs = {name: _closed_if_opaque(value) for name, value in kwargs.items()}
     with _refusing(), Snapshot(model, [*args, *kwargs.values()]) as snapshot:
         inventory = snapshot.inventory()
         recorder = Recorder(inventory, measure=measure, snapshot=snapshot, observer=observer)
@@ -65,6 +67,11 @@ def capture_call(
                 error.add_note("graph-logger: this exception's `graph` ends at the failing op.")
             raise
         return recorder.graph(), recorder.steps
+
+
+def _closed_if_opaque(value: Any) -> Any:
+    kind: Any = type(value)
+    return ClosedStream(value) if hides_state(kind) else value
 
 
 @contextmanager
@@ -141,7 +148,7 @@ def replay(
         call.surroundings(),
         # A collection runs other code's finalizers, whose work the replay would drop or refuse.
         collection_paused(),
-        isolated(call.updates if until_update else None),
+        isolated(call.updates if until_update else None, snapshot.is_shared),
         snapshot.globals_restored(),
     ):
         if call.state is not None:

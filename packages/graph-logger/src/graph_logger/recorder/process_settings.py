@@ -49,8 +49,6 @@ _MATMUL_PRECISION: _Setting = torch.get_float32_matmul_precision, torch.set_floa
 _SETTINGS: list[_Setting] = [
     (gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable()),
     (os.getcwd, os.chdir),
-    (lambda: sys.path.copy(), lambda saved: sys.path.__setitem__(slice(None), saved)),
-    (os.environ.copy, _set_environment),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, _set_default_device),
     (torch.get_num_threads, torch.set_num_threads),
@@ -78,11 +76,21 @@ _PRECISIONS = [
 ]
 _SETTINGS += _PRECISIONS
 
+SETTERS = frozenset(
+    {"chdir", "set_default_dtype", "set_float32_matmul_precision", "use_deterministic_algorithms"}
+    | {"detect_anomaly", "set_detect_anomaly", "sdpa_kernel", "cudnn", "mkldnn", "allow_tf32"}
+)
+"""The names by which code changes those settings for all threads."""
+
 
 @contextmanager
-def process_settings_kept() -> Iterator[None]:
-    """Leave the settings of PyTorch and of the process as they were."""
+def process_settings_kept(is_shared: Callable[[object], bool]) -> Iterator[None]:
+    """Leave the settings of PyTorch and of the process as they were, or to the other threads."""
     with ExitStack() as stack:
+        if not is_shared(sys.path):
+            stack.callback(sys.path.__setitem__, slice(None), sys.path.copy())
+        if not is_shared(os.environ):
+            stack.callback(_restore, os.environ.copy, _set_environment, os.environ.copy())
         for read, write in _SETTINGS:
             # The folder may be gone, and PyTorch's older TF32 flags raise once a newer one is set.
             with suppress(OSError, RuntimeError):

@@ -2,6 +2,7 @@
 
 import dis
 import gc
+import os
 import sys
 import threading
 from collections import deque
@@ -50,7 +51,7 @@ class Reach:
         stacks = frames_of_other_threads()
         self.has_threads = bool(stacks)
         self._found: dict[int, object] = {}
-        self._whole: set[object] = set()
+        self._whole: set[object] = {id(sys.path), id(os.environ)}
         self._by_name: dict[int, object] = {}
         self._names = {"forward", *MODULE_MACHINERY}
         self._unnamed: dict[str, list[Any]] = {}
@@ -82,11 +83,15 @@ class Reach:
         """Whether the owner's keys are names in the code, and no data."""
         return owner is CLOSURES or id(owner) in self._by_name
 
+    def names_any(self, names: Iterable[str]) -> bool:
+        """Whether their code mentions one of these names."""
+        return not self._names.isdisjoint(names)
+
     def trains(self, module: nn.Module) -> bool:
         """Whether they may use the gradients of the module, which a pass sets aside."""
         if id(module) not in self._found:
             return False
-        return bool(self._names & _USE_GRADIENTS or self._calls & {"fit", "train"})
+        return self.names_any(_USE_GRADIENTS) or not self._calls.isdisjoint(("fit", "train"))
 
     def _search_frame(self, frame: FrameType) -> None:
         code, module = frame.f_code, module_of(frame)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from functools import lru_cache, partial
+from mmap import mmap
 from multiprocessing.queues import Queue
 from threading import Thread
 from typing import Any
@@ -42,8 +43,7 @@ _SENDS = "the step uses a network connection or a database"
 
 # The modules of the standard library whose objects hide their state, such as a running hash.
 _OPAQUE_MODULES = frozenset(
-    {"_blake2", "_bz2", "_hashlib", "_lzma", "_sha3", "mmap", "zlib"}
-    | {"multiprocessing.sharedctypes"}
+    {"_blake2", "_bz2", "_hashlib", "_lzma", "_sha3", "zlib"} | {"multiprocessing.sharedctypes"}
 )
 # Pillow's objects that write to an image's own pixels, and not to the replay's copy of them.
 _PIXEL_WRITERS = ("ImagingDraw", "PixelAccess")
@@ -129,7 +129,7 @@ def why_irreversible(value: Any) -> str:
         return "the step takes a lock that is already held"
     if kind.__module__ == "sqlite3":
         return _SENDS
-    if hides_state(kind):
+    if hides_state(kind) or kind is mmap or issubclass(kind, _C_DATA):
         return f"the step uses a {kind.__name__} object, whose state cannot be saved"
     if library := unknown_library(value):
         return _uses_compiled_code(library)
@@ -141,7 +141,7 @@ def hides_state(kind: type) -> bool:
     """Whether Python cannot save what an object of this class keeps in memory."""
     is_opaque = kind.__module__ in _OPAQUE_MODULES or kind.__name__ in _PIXEL_WRITERS
     is_iterator = issubclass(kind, Iterator) and belongs_to_run(kind.__module__)
-    return is_opaque or issubclass(kind, _C_DATA) or (is_iterator and not hasattr(kind, "fileno"))
+    return is_opaque or (is_iterator and not hasattr(kind, "fileno"))
 
 
 def refuse_unknown_operator(name: str) -> None:

@@ -19,6 +19,7 @@ from graph_logger.recorder.generators import generators_kept
 from graph_logger.recorder.inventory import MODULE_MACHINERY, Inventory
 from graph_logger.recorder.objects import SavedObjects
 from graph_logger.recorder.ops import flat_tensors
+from graph_logger.recorder.process_settings import SETTERS
 from graph_logger.recorder.scripts import script_calls_reported
 from graph_logger.recorder.side_effects import IN_OWN_PASS, Unrepeatable, refuse_unknown_operator
 from graph_logger.recorder.steps import Step
@@ -120,9 +121,9 @@ class Snapshot:
         has_threads = self._objects.reach.has_threads
         return run_reporting_calls(action, report, follow if has_threads else None)
 
-    def is_shared(self, owner: object, key: object) -> bool:
+    def is_shared(self, owner: object, key: object = None) -> bool:
         """Whether another thread can reach this place, which must then be left as it is."""
-        return self._objects.reach.has(owner, key)
+        return self._objects.is_left(owner, key)
 
     def refuse_if_locked_out(self, error: Exception) -> None:
         """The pass may have raised only because it wrote to an array that was too large to copy."""
@@ -169,6 +170,8 @@ class Snapshot:
         self._objects.tensors += [buffer for _, buffer in inventory.buffers.values()]
         self._objects.save([*self._arguments, self._step])
         if self._step is not None:
+            if self._objects.reach.names_any(SETTERS):
+                raise Unrepeatable("another thread changes settings of PyTorch or of the process")
             self._save_hooks(compat.global_hook_tables())
             self._objects.note_compiled_functions(list(sys.modules.values()))
         self._protect_found(swaps)
