@@ -289,6 +289,15 @@ def test_a_compiled_sampler_in_a_callback_is_refused_only_if_calls_were_asked_fo
     all_close(queue.dequeue()["hidden_grad"], [step["hidden_grad"] for step in replay()[0]])
 
 
+@compiling_backends
+def test_a_compiled_function_that_trains_in_a_callback_is_refused():
+    model = classifier()
+    step, _ = trainer(model, JIT)
+    callback = keras.callbacks.LambdaCallback(on_train_begin=lambda logs: step(*BATCH))
+    with refused(tap(model), "was trained"):
+        fit(model, callbacks=[callback])
+
+
 @pytest.mark.quick
 @compiling_backends
 @pytest.mark.parametrize("later", [{"factor": 3.0}, {}], ids=["changed", "gone"])
@@ -389,6 +398,7 @@ def test_a_pipeline_that_shares_a_layer_without_weights_is_refused_if_that_layer
 @pytest.mark.quick
 @pytest.mark.backends("torch")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:Unable to find the path of the module")  # torch 2.6 exports.
 @pytest.mark.parametrize("kind", ["module", "function", "export"])
 def test_a_graph_that_holds_the_weights_of_the_model_is_refused(kind):
     def graph_of(model):
