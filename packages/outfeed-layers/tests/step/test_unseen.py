@@ -398,7 +398,7 @@ def test_a_pipeline_that_shares_a_layer_without_weights_is_refused_if_that_layer
 @pytest.mark.quick
 @pytest.mark.backends("torch")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.torch.jit.trace")
-@pytest.mark.filterwarnings("ignore:Unable to find the path of the module")  # torch 2.6 exports.
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")  # torch 2.6 warns when it exports.
 @pytest.mark.parametrize("kind", ["module", "function", "export"])
 def test_a_graph_that_holds_the_weights_of_the_model_is_refused(kind):
     def graph_of(model):
