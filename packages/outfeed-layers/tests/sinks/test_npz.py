@@ -82,6 +82,16 @@ def test_epochs_histograms_and_activity_come_back(tmp_path):
         assert [record["relu"].histogram[at] for at in (0, 10, 31)] == [0.5, 0.25, 0.25]
 
 
+@pytest.mark.quick
+def test_the_frozen_shards_of_an_incomplete_run_say_what_they_lack():
+    folder = FROZEN.with_name("shards-3")
+    with pytest.raises(OutfeedError, match=r"incomplete\. Two steps went unrecorded\."):
+        read_npz(folder)
+    (record,) = read_npz(folder, allow_gaps=True)
+    assert contents([record]) == contents([detailed_record()])
+    assert record.left_out == ("The layer 'cell' runs in a loop.",)
+
+
 def test_statistics_of_the_first_format_have_no_details_and_still_merge():
     old = list(read_npz(FROZEN))[1]["a"]
     merged = Statistics.merge([old, [[0, 4.0]]])
@@ -219,8 +229,8 @@ def test_what_is_not_a_recording_is_named(tmp_path):
     np.savez(path, x=[1])
     with pytest.raises(OutfeedError, match="not written by `NpzSink`"):
         list(read_npz(path))
-    np.savez(path, outfeed_index=np.frombuffer(json.dumps({"format": 3}).encode(), "uint8"))
-    with pytest.raises(OutfeedError, match=r"format 3.*Upgrade"):
+    np.savez(path, outfeed_index=np.frombuffer(json.dumps({"format": 4}).encode(), "uint8"))
+    with pytest.raises(OutfeedError, match=r"format 4.*Upgrade"):
         list(read_npz(path))
     np.savez(path, outfeed_index=np.array([{}]))
     with pytest.raises(OutfeedError, match="allow_pickle=False"):

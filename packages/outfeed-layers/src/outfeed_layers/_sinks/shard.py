@@ -17,8 +17,8 @@ from outfeed_layers._errors import OutfeedError
 from outfeed_layers._record import Record
 from outfeed_layers._statistics import Statistics
 
-FORMAT = 2
-_READABLE = (1, 2)
+FORMAT = 3
+_READABLE = (1, 2, 3)
 _INDEX = "outfeed_index"
 _BYTES_PER_VALUE = 256  # Its share of the index, so that shards of statistics fill up too.
 # A damaged archive fails in any of these ways, depending on where the damage lies.
