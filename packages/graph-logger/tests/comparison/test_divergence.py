@@ -188,7 +188,7 @@ def test_tf32_is_turned_off_for_a_while(precision):
     def settings():
         return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
 
-    with process_settings_kept():
+    with process_settings_kept(is_shared=lambda _: False):
         torch.set_float32_matmul_precision(precision)
         with without_tf32():
             assert settings() == ("highest", False)
