@@ -9,7 +9,7 @@ from dynbuffer._load.dcp import sized_state_dict
 from dynbuffer._load.declare import DynamicBufferMixin, DynamicBufferModule, make_dynamic
 from dynbuffer.huggingface import PreTrainedMixin
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AveragedModel",
