@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from graph_logger.recording import Recording, capture, record
     from graph_logger.trackers import log_graph
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Call",
