@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from onnx_quant_prep.select.passes.softmax import ExcludeSoftmaxNodes
     from onnx_quant_prep.select.preprocessor import QuantizationPreprocessor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Analysis",
