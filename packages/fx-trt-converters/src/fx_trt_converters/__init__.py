@@ -18,7 +18,7 @@ from .errors import (
 )
 from .findings import Divergence, Float32Module, MixedPrecision, Overflow, Trial, Unsupported
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BuildError",
