@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 import jax
 
 from outfeed_layers._backends.interface import Lookout, TraceKey
+from outfeed_layers._backends.lookouts import reported, retrace_or_report
 from outfeed_layers._compat import jax_caches
 from outfeed_layers._compat.overrides import ClassPatch
-from outfeed_layers._errors import OutfeedError, OutfeedWarning
 
 
 class _Contents(NamedTuple):
@@ -112,7 +112,7 @@ def _gradient_patch() -> ClassPatch:
 
 @functools.cache
 def _compiled_patch() -> ClassPatch:
-    return ClassPatch(jax.stages.Compiled, "__call__", _reported)
+    return ClassPatch(jax.stages.Compiled, "__call__", functools.partial(reported, _open))
 
 
 def _then_tracing_again(find: Callable[..., Any]) -> Callable[..., Any]:
@@ -125,15 +125,7 @@ def _then_tracing_again(find: Callable[..., Any]) -> Callable[..., Any]:
         lookouts = list(_open)
         is_in_step = bool(keys - {_IN_GRADIENT, *(each.key for each in lookouts)})
         if is_in_step or any(_may_use(jaxpr, each.layers()) for each in lookouts):
-            try:
-                find(*args, **kwargs)
-            except (OutfeedError, OutfeedWarning):
-                raise
-            except (
-                Exception
-            ):  # What its Python reads may be gone, and the program needs none of it.
-                for lookout in lookouts:
-                    lookout.report(jaxpr)
+            retrace_or_report(jaxpr, lambda: find(*args, **kwargs), lookouts)
         return found
 
     return traced_again
@@ -159,12 +151,3 @@ def _under_another_key(differentiate: Callable[..., Any]) -> Callable[..., Any]:
             return differentiate(*args, **kwargs)
 
     return keyed
-
-
-def _reported(call: Callable[..., Any]) -> Callable[..., Any]:
-    def reported(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for lookout in list(_open):
-            lookout.report(function)
-        return call(function, *args, **kwargs)
-
-    return reported

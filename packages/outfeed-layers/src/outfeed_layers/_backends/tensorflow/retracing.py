@@ -15,9 +15,9 @@ import keras
 import tensorflow as tf
 
 from outfeed_layers._backends.interface import Lookout, TraceKey
+from outfeed_layers._backends.lookouts import reported, retrace_or_report
 from outfeed_layers._compat import tensorflow_functions
 from outfeed_layers._compat.overrides import ClassPatch, listening
-from outfeed_layers._errors import OutfeedError, OutfeedWarning
 
 _KEYS: ContextVar[frozenset[TraceKey] | None] = ContextVar("outfeed_trace_keys", default=None)
 _open: list[Lookout] = []  # Their keys hold wherever `_KEYS` is None.
@@ -119,13 +119,7 @@ def _look_into(trace: Any, trace_again: Callable[[], Any], keys: frozenset[Trace
     lookouts = list(_open)
     is_in_step = bool(keys - {each.key for each in lookouts})
     if is_in_step or any(_may_use(trace, each.layers()) for each in lookouts):
-        try:
-            trace_again()
-        except (OutfeedError, OutfeedWarning):
-            raise
-        except Exception:  # What its Python reads may be gone, and the program needs none of it.
-            for lookout in lookouts:
-                lookout.report(trace)
+        retrace_or_report(trace, trace_again, lookouts)
 
 
 def _options_of(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -140,10 +134,5 @@ def _options_of(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
 
 
 def _reported(call: Callable[..., Any]) -> Callable[..., Any]:
-    def reported(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for lookout in list(_open):
-            lookout.report(function)
-        return call(function, *args, **kwargs)
-
-    plain: Callable[..., Any] = tf.autograph.experimental.do_not_convert(reported)
+    plain: Callable[..., Any] = tf.autograph.experimental.do_not_convert(reported(_open, call))
     return plain
