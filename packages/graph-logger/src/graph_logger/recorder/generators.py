@@ -56,10 +56,9 @@ def generators_kept(start: GeneratorStates | None = None) -> Iterator[None]:
         present = stack.enter_context(host_generators_kept())
         if start is not None:
             start.set_on_host()
-        for backend, index, state in (start or present).devices:
-            if not has_private_copy(
-                torch.default_generator
-            ):  # If so, the block may not draw there.
+        # With private copies, the block may not draw on a device at all.
+        if not has_private_copy(torch.default_generator):
+            for backend, index, state in (start or present).devices:
                 stack.enter_context(_device_lent(backend, index, state))
         yield
 

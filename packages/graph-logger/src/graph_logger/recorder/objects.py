@@ -48,6 +48,7 @@ from graph_logger.recorder.variables import (
     callbacks_running_in,
     class_variables,
     closure_variables,
+    is_array,
     item_variable,
     named_globals,
     own_attributes,
@@ -256,7 +257,7 @@ class SavedObjects:
         elif kind in (bytearray, array):
             if not self.is_left(value):
                 self._undo.append(partial(value.__setitem__, slice(None), value[:]))
-        elif "numpy" in sys.modules and issubclass(kind, sys.modules["numpy"].ndarray):
+        elif is_array(value):
             return self._save_array(value)
         elif "PIL.Image" in sys.modules and issubclass(kind, sys.modules["PIL.Image"].Image):
             return self._save_image(value)

@@ -29,6 +29,7 @@ from graph_logger.recorder.variables import (
     SCALARS,
     belongs_to_run,
     closure_variables,
+    is_array,
     own_attributes,
     slot_variables,
 )
@@ -188,8 +189,7 @@ def memory_of(value: Any) -> object:
     if issubclass(type(value), Tensor):
         with compat.unobserved():
             return "storage", compat.storage_id(value) or id(value)
-    numpy = sys.modules.get("numpy")
-    if numpy and issubclass(type(value), numpy.ndarray) and value.base is not None:
+    if is_array(value) and value.base is not None:
         return memory_of(value.base)
     return id(value)
 

@@ -43,7 +43,7 @@ _SENDS = "the step uses a network connection or a database"
 
 # The modules of the standard library whose objects hide their state, such as a running hash.
 _OPAQUE_MODULES = frozenset(
-    {"_blake2", "_bz2", "_hashlib", "_lzma", "_sha3", "zlib"} | {"multiprocessing.sharedctypes"}
+    {"_blake2", "_bz2", "_hashlib", "_lzma", "_sha3", "multiprocessing.sharedctypes", "zlib"}
 )
 # Pillow's objects that write to an image's own pixels, and not to the replay's copy of them.
 _PIXEL_WRITERS = ("ImagingDraw", "PixelAccess")

@@ -39,6 +39,11 @@ def item_variable(table: Any, key: Any, value: Any, kind: Any = dict) -> Variabl
     return Variable(value, read, assign, table, key)
 
 
+def is_array(value: object) -> bool:
+    """Whether it is one of NumPy's, without importing NumPy or waking a lazy object."""
+    return "numpy" in sys.modules and issubclass(type(value), sys.modules["numpy"].ndarray)
+
+
 def own_attributes(value: object) -> dict[str, Any]:
     """An object's `__dict__`, or an empty dict. Asking as usual would make a lazy module load."""
     try:

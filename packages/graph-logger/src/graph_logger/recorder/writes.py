@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from graph_logger.recorder.variables import CLOSURES, belongs_to_run, own_attributes
+from graph_logger.recorder.variables import CLOSURES, belongs_to_run, is_array, own_attributes
 
 EDITING_METHODS = frozenset(
     {"append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem"}
@@ -207,7 +207,7 @@ class _FrameTracer:
             key = _only(arguments[1:]) if "attr" in name else None
             self._write([*arguments[0], *map(own_attributes, arguments[0])], key)
         numpy = sys.modules.get("numpy")
-        is_numpy = any(owner is numpy or _is_array(owner) for owner in function.owners)
+        is_numpy = any(owner is numpy or is_array(owner) for owner in function.owners)
         if is_numpy and _has_out_keyword(code):
             self._write([*chain(*arguments[1:] or arguments)], None)
 
@@ -220,10 +220,6 @@ class _FrameTracer:
                 self._report(owner, key)
 
 
-def _is_array(value: Any) -> bool:
-    return "numpy" in sys.modules and issubclass(type(value), sys.modules["numpy"].ndarray)
-
-
 def _only(operands: list[list[Any]]) -> object:
     """The value of the first operand, if it is known and is a plain key."""
     values = operands[0] if operands else []
@@ -231,7 +227,7 @@ def _only(operands: list[list[Any]]) -> object:
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    if type(owner) is _Within or _is_array(owner):  # Such as `T` and `flat`, which are views.
+    if type(owner) is _Within or is_array(owner):  # Such as `T` and `flat`, which are views.
         return owner
     if name == "__dict__":
         return own_attributes(owner)
