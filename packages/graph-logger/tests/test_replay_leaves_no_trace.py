@@ -881,6 +881,37 @@ def test_guarded_steps_on_two_threads_leave_pytorch_as_it_was():
 
 
 @pytest.mark.quick
+def test_a_guarded_step_that_ends_during_another_threads_replay_leaves_the_scaler_as_it_was():
+    has_begun, may_end, has_ended = (threading.Event() for _ in range(3))
+    model = nn.Linear(4, 1)
+
+    @guard(nn.Linear(4, 1), "other", strict=True)
+    def other_step():
+        has_begun.set()
+        may_end.wait(60)
+
+    def other_thread():
+        other_step()
+        has_ended.set()
+
+    @guard(model, strict=True)
+    def step(x):
+        if IS_REPLAYING.get():
+            may_end.set()
+            has_ended.wait(60)
+        return model(x).sum() + x.log().sum()
+
+    before = torch.amp.GradScaler.scale, torch.amp.GradScaler.step
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(other_thread)
+        has_begun.wait(60)
+        step(-torch.ones(4))
+        assert has_ended.is_set()
+        other.result()
+    assert (torch.amp.GradScaler.scale, torch.amp.GradScaler.step) == before
+
+
+@pytest.mark.quick
 def test_recordings_that_overlap_on_two_threads_leave_compilation_on():
     is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
     with ThreadPoolExecutor(1) as pool:

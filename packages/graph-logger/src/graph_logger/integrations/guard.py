@@ -12,7 +12,7 @@ from torch import nn
 from graph_logger import trackers
 from graph_logger.integrations.monitor import Monitor, Results, Run
 from graph_logger.integrations.reporting import Reporter
-from graph_logger.integrations.updates import UpdateListener, updates_reported
+from graph_logger.integrations.updates import UpdateListener, methods_replaced, updates_reported
 from graph_logger.recorder.own_pass import StepCall
 from graph_logger.recorder.side_effects import IS_REPLAYING
 from graph_logger.recording import checked_model
@@ -96,15 +96,16 @@ class GuardedStep(Results, Generic[P, T]):
         call = StepCall(self._function, args, kwargs, f"step {self._calls}")
         self._calls += 1
         self._has_updated = False
-        try:
-            with updates_reported(self._listener):
-                result: T = monitor.step(call, record=False)
-        except BaseException as error:
-            monitor.on_error(error)
-            raise
-        if not self._has_updated:
-            monitor.before_update()
-        monitor.after_update()
+        with methods_replaced(self._listener):
+            try:
+                with updates_reported(self._listener):
+                    result: T = monitor.step(call, record=False)
+            except BaseException as error:
+                monitor.on_error(error)
+                raise
+            if not self._has_updated:
+                monitor.before_update()
+            monitor.after_update()
         return result
 
     def _before_update(self) -> None:

@@ -32,21 +32,29 @@ _RUNNING: list[UpdateListener] = []
 
 
 @contextmanager
-def updates_reported(listener: UpdateListener) -> Iterator[None]:
-    """Report to the listener the updates that this thread makes inside the block."""
+def methods_replaced(listener: UpdateListener) -> Iterator[None]:
+    """Hold this through a step's replay too, which replaces the same methods and puts them back."""
     with _LOCK:
         if not _RUNNING:
             _install()
         _RUNNING.append(listener)
+    try:
+        yield
+    finally:
+        with _LOCK:
+            _RUNNING.remove(listener)
+            if not _RUNNING:
+                _INSTALLED.close()
+
+
+@contextmanager
+def updates_reported(listener: UpdateListener) -> Iterator[None]:
+    """Inside `methods_replaced`, report the updates that this thread makes in the block."""
     token = _LISTENERS.set((*_LISTENERS.get(), listener))
     try:
         yield
     finally:
         _LISTENERS.reset(token)
-        with _LOCK:
-            _RUNNING.remove(listener)
-            if not _RUNNING:
-                _INSTALLED.close()
 
 
 def _install() -> None:
